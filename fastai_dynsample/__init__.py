@@ -1,0 +1,51 @@
+"""Decide, while a fastai model trains, which samples it sees. The names here are the whole public API."""
+
+__version__ = "0.1.0"
+
+from .core.stats import SampleStats
+from .data.loader import IndexedDL
+from .data.loss import UnreducedLoss
+from .policies.balance import BalanceClasses
+from .policies.bins import BatchByBin
+from .policies.by_loss import SampleByLoss
+from .policies.cycle import CycleClasses
+from .policies.easy import SkipEasy
+from .policies.noisy import SkipNoisy
+from .policies.prune import PruneSamples
+from .policies.track import TrackSamples
+from .policies.weight import WeightSamples
+from .report.audit import label_issues
+from .report.plots import plot_batches, plot_data_map, plot_sampling
+from .report.show import show_samples
+from .training.policy import SamplePolicy
+from .training.sampler import IndexedDataset, PlanSampler
+from .training.saving import SaveSampling, load_sampling, save_sampling
+from .transforms import AugmentIf, SampleTransform
+
+__all__ = [
+    "AugmentIf",
+    "BalanceClasses",
+    "BatchByBin",
+    "CycleClasses",
+    "IndexedDL",
+    "IndexedDataset",
+    "PlanSampler",
+    "PruneSamples",
+    "SampleByLoss",
+    "SamplePolicy",
+    "SampleStats",
+    "SampleTransform",
+    "SaveSampling",
+    "SkipEasy",
+    "SkipNoisy",
+    "TrackSamples",
+    "UnreducedLoss",
+    "WeightSamples",
+    "label_issues",
+    "load_sampling",
+    "plot_batches",
+    "plot_data_map",
+    "plot_sampling",
+    "save_sampling",
+    "show_samples",
+]
