@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/data/collate.ipynb #6e8e18e3
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def leaves(obj: Any) -> Iterator[Any]:
 
 def _trace(before: list[Any], after: list[Any]) -> Array | None:
     "The position in `before` of each item of `after`, or None if they are in order or cannot be told."
-    if len(before) == len(after) and all(a is b for a, b in zip(before, after)):
+    if len(before) == len(after) and all(map(is_, before, after)):
         return None
     owners: dict[int, list[int]] = {}
     for i, item in enumerate(before):
@@ -85,6 +86,8 @@ def collate_torch(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Array |
 
 def check_rows(batch: Any, n: int) -> None:
     "Refuse a batch in which nothing has `n` rows."
+    if isinstance(batch, tuple | list) and len(batch) and type(batch[-1]) is Tensor and batch[-1].shape[:1] == (n,):
+        return
     sizes = []
     for leaf in leaves(batch):
         if leaf.shape[:1] == (n,):

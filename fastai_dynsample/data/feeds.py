@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from fastai.data.load import DataLoader, SkipItemException
 from torch.utils import data as tud
 
-from fastai_dynsample.core.checks import Array, as_array
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.data.collate import WholeBatches, collate_fastai, collate_torch, is_noop, probe
 from fastai_dynsample.data.source import author, borrowed_rng
@@ -105,13 +104,15 @@ class FastaiFeed(DataLoader):
         assert self.whole is not None
         return rows, tuple(self.whole.tensors(rows.idx))
 
-    def _load(self, idx: Array) -> list[Any]:
-        "The items at `idx`, with None for each that is skipped."
+    def _whole_items(self, idx: Array) -> list[Any] | None:
         if self.whole is not None and self.whole.has_items:
             with suppress(SkipItemException):
-                if (items := self.whole.items(idx)) is not None:
-                    return items
-        return [self.dl.do_item(i) for i in idx.tolist()]
+                return self.whole.items(idx)
+        return None
+
+    def _load(self, idx: Array) -> list[Any]:
+        "The items at `idx`, with None for each that is skipped."
+        return self._whole_items(idx) or list(map(self.dl.do_item, idx.tolist()))
 
     def _own_batches(self, chunks: Iterable[Array]) -> Iterator[tuple[Rows, Any]]:
         "As the loader itself does it: after a skipped item the rest move up, and `drop_last` has the last word."
@@ -119,12 +120,24 @@ class FastaiFeed(DataLoader):
         if self._gathers:
             yield from (self._gather(Rows(idx)) for idx in chunks if len(idx) >= least)
             return
-        pairs = chain.from_iterable(zip(idx.tolist(), self._load(idx)) for idx in chunks)
-        kept = (pair for pair in pairs if pair[1] is not None)
-        while len(chunk := list(islice(kept, self.dl.bs))) >= least:
-            order, batch = collate_fastai(self.dl, [item for _, item in chunk])
-            if batch is not None:
-                yield Rows(np.array([i for i, _ in chunk])).take(order), batch
+        ids: list[int] = []
+        items: list[Any] = []
+        load, bs = self.dl.do_item, self.dl.bs
+        for idx in chunks:
+            for i, item in zip(idx.tolist(), self._whole_items(idx) or map(load, idx.tolist())):
+                if item is not None:
+                    ids.append(i)
+                    items.append(item)
+                    if len(items) == bs:
+                        yield from self._collated(ids, items)
+                        ids, items = [], []
+        if len(items) >= least:
+            yield from self._collated(ids, items)
+
+    def _collated(self, ids: list[int], items: list[Any]) -> Iterator[tuple[Rows, Any]]:
+        order, batch = collate_fastai(self.dl, items)
+        if batch is not None:
+            yield Rows(np.array(ids)).take(order), batch
 
     def _planned_batch(self, plan: Plan, step: int) -> tuple[Rows, Any] | None:
         "One batch of the plan. Skipped items shorten it, but not to one row, and not at all if ranks must match."
@@ -177,7 +190,7 @@ class _Sender:
     @staticmethod
     def _send(todo: Iterable[Any], sent: deque[Rows]) -> Iterator[Any]:
         for batch in todo:
-            sent.append(batch if isinstance(batch, Rows) else Rows(as_array(batch).astype(np.int64)))
+            sent.append(batch if isinstance(batch, Rows) else Rows(np.fromiter(batch, np.int64)))
             yield batch.idx.tolist() if isinstance(batch, Rows) else batch
 
 
@@ -209,10 +222,15 @@ class TorchFeed:
 
     def check(self, idx: Array) -> None:
         "Refuse a collation that reorders rows behind our back."
-        if self.dl.collate_fn is not tud.default_collate and not WholeBatches(self.dl.dataset).has_items:
-            probe(self.collate, lambda: [self.dl.dataset[i] for i in idx.tolist()])
-        elif self.dl.collate_fn is not tud.default_collate:
-            probe(self.collate, lambda: WholeBatches(self.dl.dataset).items(np.resize(idx, max(8, len(idx)))) or [])
+        if self.dl.collate_fn is not tud.default_collate:
+            dataset, wanted = self.dl.dataset, idx.tolist()
+            read = getattr(dataset, "__getitems__", None) or (
+                lambda wanted: [dataset[i] for i in wanted]
+            )  # As torch reads
+            probe(
+                self.collate,
+                lambda: items if isinstance(items := read(wanted), list) and len(items) == len(wanted) else [],
+            )
 
     def run(self, plan: Plan | None, rank: int = 0) -> Iterator[tuple[Rows, Any]]:
         "One pass over `plan`, or over the loader's own batches."

@@ -68,6 +68,9 @@ def is_cross_entropy(loss_func: Any) -> bool:
     return isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) or inner in (F.cross_entropy, F.nll_loss)
 
 # %% ../../nbs/data/loss.ipynb #78b75b92
+_TRIAL_ROWS = 16
+
+
 class Meter:
     "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
 
@@ -82,11 +85,20 @@ class Meter:
         self.reduction = self.reduction if reduction == "none" else reduction
 
     def __call__(self, pred: Any, yb: tuple[Any, ...], bs: int | None = None) -> Tensor:
-        pred, yb = plain(pred), plain(yb)
+        pred, yb = plain(pred), tuple(map(plain, yb))
         with torch.no_grad():
             if self.per_sample is not None:
                 return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
             bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
+            if (
+                not self.route and bs > _TRIAL_ROWS and _is_stock(self.loss_func)
+            ):  # A few rows show which route suits it
+                _attempt(
+                    self._choose,
+                    _rows(pred, slice(_TRIAL_ROWS), bs),
+                    tuple(_rows(y, slice(_TRIAL_ROWS), bs) for y in yb),
+                    _TRIAL_ROWS,
+                )
             losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
         return losses
 
@@ -130,7 +142,7 @@ class Meter:
         "fastai's flat cross-entropy, without the copies that it makes to flatten."
         func, pred, target = self.loss_func.func, pred.as_subclass(Tensor), yb[0].as_subclass(Tensor).long()
         pred = pred.movedim(self.loss_func.axis, 1) if pred.ndim > 2 else pred
-        target = target.reshape(bs, *pred.shape[2:])
+        target = target if target.ndim == pred.ndim - 1 else target.reshape(bs, *pred.shape[2:])
         values = F.cross_entropy(
             pred,
             target,
@@ -203,6 +215,10 @@ class Meter:
 def _sizes(obj: Any) -> list[int]:
     "The length of the first tensor in `obj`, if it has one."
     return [len(leaf) for leaf in leaves(obj) if leaf.ndim][:1]
+
+
+def _is_stock(loss_func: Any) -> bool:
+    return str(getattr(inner_loss(loss_func), "__module__", "")).startswith(("torch.nn.", "fastai."))
 
 
 def _attempt(route: Callable[..., Any], *args: Any) -> Any:

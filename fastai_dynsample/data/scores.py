@@ -63,21 +63,17 @@ class Scorer:
             (cls(2, form) for form, logits in forms.items() if _is_binary_entropy(logits, target, losses)), None
         )
 
-    def __call__(self, pred: Tensor, target: Tensor) -> list[Tensor]:
-        pred, target = pred.detach().as_subclass(Tensor).float(), target.as_subclass(Tensor)
+    def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
+        pred, target = pred.float(), target.to(pred.device)
         if self.form in ("logit", "probability"):
             label = target.reshape(-1).float()
             margin = (pred.logit(1e-7) if self.form == "probability" else pred).reshape(-1) * (2 * label - 1)
-            return [margin, margin.sigmoid(), label, 1 - label]
+            return torch.stack([margin, margin.sigmoid(), label, 1 - label])
         label = target.argmax(1) if self.form == "one_hot" else target.reshape(-1).long()
         at = label.clamp(0, self.n_classes - 1).unsqueeze(1)
         best, rival = pred.scatter(1, at, -torch.inf).max(1)
-        return [
-            pred.gather(1, at).squeeze(1) - best,
-            pred.softmax(1).gather(1, at).squeeze(1),
-            label.float(),
-            rival.float(),
-        ]
+        margin, probability = pred.gather(1, at).squeeze(1) - best, pred.softmax(1).gather(1, at).squeeze(1)
+        return torch.stack([margin, probability, label.float(), rival.float()])
 
     def blank_unlabelled(self, scores: Array) -> None:
         "Set to NaN the margin of rows whose target is ignored or soft."

@@ -15,7 +15,8 @@ from fastai_dynsample.training.rule import Context, Outcome
 
 # %% ../../nbs/policies/noisy.ipynb #dfbde0fc
 _WARM_UP = 0.25  # The share of a fit that passes before the first suspects are named
-_RESCORE_EVERY = 2  # In epochs
+_RESCORE_EVERY = 3  # In epochs
+_BORDERLINE = 0.3  # The share of suspects, nearest the cut-off, that is rescored in every epoch
 
 # %% ../../nbs/policies/noisy.ipynb #740f87b9
 class SkipNoisy(SamplePolicy):
@@ -27,7 +28,8 @@ class SkipNoisy(SamplePolicy):
 
     def select(self, ctx: Context) -> Array:
         allowed = np.ones(ctx.n, bool)
-        allowed[self.suspects] = self._rescoring
+        allowed[self.suspects] = False
+        allowed[self._muted(ctx)] = True
         return allowed
 
     def loss_weight(self, ctx: Context) -> Array | None:
@@ -42,7 +44,10 @@ class SkipNoisy(SamplePolicy):
         return self._rested + 1 >= _RESCORE_EVERY
 
     def _muted(self, ctx: Context) -> Array:
-        return self.suspects if self._rescoring else self.suspects[:0]
+        if self._rescoring or not len(self.suspects):
+            return self.suspects
+        margins = ctx.stats._trend[self.suspects]
+        return np.asarray(self.suspects[margins > np.quantile(margins, 1 - _BORDERLINE)])
 
     def _reset(self, n: int) -> None:
         self.suspects, self._rested = np.empty(0, np.int64), 0

@@ -62,7 +62,9 @@ def plot_data_map(
     if len(scored) <= _MOST_POINTS:
         ax.scatter(x[scored], y[scored], s=8, alpha=0.4, linewidths=0, label=f"samples ({len(scored):,})")
     else:
-        mesh = ax.hist2d(x[scored], y[scored], bins=120, range=[[0, 0.5], [0, 1]], norm=LogNorm(0.3), cmap="Blues")[3]
+        mesh = ax.hist2d(
+            x[scored], y[scored], bins=120, range=[[0.0, 0.5], [0.0, 1.0]], norm=LogNorm(0.3), cmap="Blues"
+        )[3]
         ax.figure.colorbar(mesh, ax=ax, label="samples")
     marked = suspects[:: 1 + len(suspects) // _MOST_POINTS]
     size = 20 if len(marked) < 500 else 3

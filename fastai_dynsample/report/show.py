@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from fastai.torch_core import TensorImageBase
+from fastcore.foundation import L
 from PIL.Image import Image
 
 from fastai_dynsample.core.checks import Array, choice, indices, whole
@@ -110,5 +111,8 @@ def _row(parts: Sequence[Any]) -> pd.Series:
     "The inputs of an item as a table row, where each knows how to show itself."
     row = pd.Series(dtype=object)
     for i, part in enumerate(parts):
-        row = part.show(ctx=row) if hasattr(part, "show") else pd.concat([row, pd.Series({f"input_{i}": part})])
+        if hasattr(part, "show"):
+            row = part.show(ctx=row)
+        else:
+            row[f"input_{i}"] = " ".join(map(str, part)) if isinstance(part, list | L) else part
     return row

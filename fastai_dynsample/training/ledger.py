@@ -23,7 +23,38 @@ from fastai_dynsample.training.planner import Epoch, Planner, require_one_plan
 from fastai_dynsample.training.ranks import Ranks, require_equal
 
 # %% ../../nbs/training/ledger.ipynb #efe9f81b
-_BLOCK = 256  # Batches joined into one tensor, since many small ones waste memory
+_BLOCK_BATCHES, _BLOCK_VALUES = 256, 1 << 22
+
+
+class _Tape:
+    "Per-row tensors of many batches. They are joined and worked on in blocks, which costs far less than batch by batch."
+
+    def __init__(self, work: Callable[..., Tensor] = torch.Tensor.detach) -> None:
+        self.work, self.values = work, 0
+        self.recent: list[list[Tensor]] = []
+        self.blocks: list[Tensor] = []
+
+    def add(self, *parts: Tensor) -> None:
+        self.recent.append([part.as_subclass(Tensor).detach().clone() for part in parts])
+        self.values += parts[0].numel()
+        # XLA would compile a join for each number of batches, so there a block is one batch.
+        if len(self.recent) == _BLOCK_BATCHES or self.values > _BLOCK_VALUES or parts[0].is_xla:
+            self._join()
+
+    def _join(self) -> None:
+        if self.recent:
+            self.blocks.append(
+                self.work(*(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*self.recent)))
+            )
+            self.recent, self.values = [], 0
+
+    def read(self) -> Array:
+        "Everything on it, with the rows on the last axis. It is empty afterwards."
+        self._join()
+        blocks, self.blocks = self.blocks, []
+        if blocks[0].is_xla or blocks[0].is_cpu:
+            return np.concatenate([block.cpu().numpy() for block in blocks], -1)
+        return torch.cat(blocks, -1).cpu().numpy()
 
 
 class Ledger:
@@ -33,36 +64,30 @@ class Ledger:
         self.planner, self.epoch = planner, epoch
         self.error: Exception | None = None  # Held back until the other ranks can be told
         self._rows: list[Rows] = []
-        self._blocks: list[Tensor] = []
-        self._recent: list[Tensor] = []
-        self._form: tuple[bool, Scorer | None] | None = None
+        self._tapes: list[_Tape] = []  # Of the losses and the class scores, if measured, and then of each judge's masks
+        self._form: tuple[bool, Scorer | None] = (False, None)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, rows: Rows, losses: Tensor | None, scorer: Scorer | None, pred: Any, yb: tuple[Any, ...]) -> None:
         "One batch."
-        form = (losses is not None, scorer)
-        if form != (self._form or form):
+        judges, form = self.planner.judges, (losses is not None, scorer)
+        if not self._rows:
+            self._form = form
+            self._tapes = (
+                [_Tape()] * (losses is not None) + ([_Tape(scorer)] if scorer else []) + [_Tape() for _ in judges]
+            )
+        elif form != self._form:
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
-        columns = [] if losses is None else [losses]
-        with torch.no_grad():
-            if scorer is not None:
-                columns += scorer(pred, yb[0])
-            columns += [rule._judge(plain(pred), plain(yb), len(rows.idx)).float() for rule in self.planner.judges]
-            if columns:
-                self._recent.append(
-                    torch.stack(
-                        [c.to(columns[0].device, non_blocking=c.is_cpu) for c in columns]
-                        if self.planner.judges
-                        else columns
-                    )
-                )
-            if len(self._recent) == _BLOCK:
-                self._blocks.append(torch.cat(self._recent, 1))
-                self._recent = []
+        entries: list[tuple[Tensor, ...]] = [] if losses is None else [(losses,)]
+        entries += [(pred, yb[0])] if scorer else []
+        if judges:
+            with torch.no_grad():
+                entries += [(rule._judge(plain(pred), plain(yb), len(rows.idx)),) for rule in judges]
+        for tape, entry in zip(self._tapes, entries):
+            tape.add(*entry)
         self._rows.append(rows)
-        self._form = form
 
     def guarded(self, add: Callable[[], None], ranks: Ranks, first: bool) -> None:
         "Run `add` so that an error reaches all ranks: at once at a fit's `first` batch, else when the epoch ends."
@@ -76,48 +101,37 @@ class Ledger:
                     raise
                 self.error = error  # Raising now would leave the other ranks waiting for this one's gradients
 
-    def _local(self, with_steps: bool) -> list[Array]:
-        "This rank's plan checksum, which columns there are, and the real rows with their columns and steps."
+    def _local(self, alone: bool) -> list[Array]:
+        "This rank's plan checksum and what it measured; then, for its real rows, their steps, indices and tapes."
         if self.error is not None:
             raise self.error
-        measured, scorer = self._form or (False, None)
-        tensors, self._blocks, self._recent = self._blocks + self._recent, [], []
-        if tensors and tensors[0].device.type != "xla":  # XLA would compile a join for each length of epoch
-            tensors = [torch.cat(tensors, 1)]
-        sizes = [len(rows.idx) for rows in self._rows]
-        idx = np.concatenate([np.empty(0, np.int64), *(rows.idx for rows in self._rows)])
-        parts = [t.cpu().numpy() for t in tensors] or [np.empty((0, len(idx)), np.float32)]
-        table = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-        steps = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes if with_steps else 0)
-        if any(rows.real is not None for rows in self._rows):
-            real = np.concatenate(
-                [np.ones(len(rows.idx), bool) if rows.real is None else rows.real for rows in self._rows]
-            )
-            idx, table, steps = idx[real], table[:, real], steps[real] if with_steps else steps
+        (measured, scorer), batches, self._rows = self._form, self._rows, []
+        idx = np.concatenate([np.empty(0, np.int64), *(rows.idx for rows in batches)])
+        steps = (
+            idx if alone else np.repeat(np.arange(len(batches), dtype=np.int32), [len(rows.idx) for rows in batches])
+        )
+        columns = [steps, idx, *(tape.read() for tape in self._tapes)]
         if scorer is not None:
-            scorer.blank_unlabelled(table[measured : measured + 4])
-        self._rows = []
+            scorer.blank_unlabelled(columns[2 + measured])
+        if any(rows.real is not None for rows in batches):
+            real = np.concatenate(
+                [np.ones(len(rows.idx), bool) if rows.real is None else rows.real for rows in batches]
+            )
+            columns = [column[..., real] for column in columns]
         return [
-            self.epoch.checksum() if with_steps else steps,
-            np.array([measured, scorer is not None, len(table)]),
-            idx,
-            table,
-            steps,
+            np.empty(0) if alone else self.epoch.checksum(),
+            np.array([measured, scorer is not None, len(columns)]),
+            *columns,
         ]
 
     def close(self, ranks: Ranks, steps: int) -> int:
         "End the epoch after `steps` steps, on all ranks together. Gives the number of real rows."
-        parts = ranks.together(lambda: self._local(with_steps=ranks.gather is not None))
-        require_one_plan([part[0] for part in parts])
-        require_equal([part[1] for part in parts], "kinds of measurement", "Record the same things on every rank.")
-        _, (measured, scored, _), idx, table, _ = parts[0]
-        if len(parts) > 1:
-            order = stable_order(np.concatenate([part[4] for part in parts]))
-            idx = np.concatenate([part[2] for part in parts])[order]
-            table = np.concatenate([part[3] for part in parts], 1)[:, order]
-        first_flag = measured + 4 * scored
-        scores = table[measured:first_flag] if scored else None
-        visits = Visits(idx, table[0] if measured else None, scores, list(table[first_flag:] > 0))
+        checksums, forms, row_steps, *parts = zip(*ranks.together(lambda: self._local(alone=ranks.gather is None)))
+        require_one_plan(checksums)
+        require_equal(forms, "kinds of measurement", "Record the same things on every rank.")
+        order = stable_order(np.concatenate(row_steps)) if len(forms) > 1 else None
+        idx, *columns = (part[0] if order is None else np.concatenate(part, -1)[..., order] for part in parts)
+        loss, scores = (columns.pop(0) if present else None for present in forms[0][:2])
         self.planner.share_edits(ranks)
-        ranks.together(lambda: self.planner.finish(self.epoch, visits, steps))
+        ranks.together(lambda: self.planner.finish(self.epoch, Visits(idx, loss, scores, columns), steps))
         return len(idx)

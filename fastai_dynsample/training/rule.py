@@ -100,12 +100,12 @@ class Context:
         return hot
 
     def _calmed(self, hardness: Array) -> Array:
-        "`hardness`, with muted samples made average, so that a rate does not chase rows that will not train."
+        "`hardness`, with muted samples made typical, so that a rate does not chase rows that will not train."
         if not any(map(len, self._muted)):
             return hardness
         calm, muted = hardness.copy(), np.concatenate(self._muted)
         calm[muted] = np.nan
-        calm[muted] = np.nanmean(calm)
+        calm[muted] = np.nanmedian(calm)
         return calm
 
     def _share(self, pool: Array, resize: Resize) -> Share:

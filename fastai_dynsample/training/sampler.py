@@ -99,7 +99,6 @@ class _Pass:
                 "in order, "
                 "with the batch's `idx`. If the loader goes through `accelerator.prepare`, pass `shard=False`."
             )
-        self.calls[method] += 1
         return rows
 
     def check_indices(self) -> None:
@@ -211,6 +210,7 @@ class PlanSampler(tud.Sampler[list[int]]):
         "The batch's loss weights, for `(losses * weights).mean()`. Padding has weight 0. They are on `idx`'s device."
         run = self._running("weights")
         rows = run.next_rows("weights", idx, self._ranks.rank)
+        run.calls["weights"] += 1
         weights = np.ones(len(rows.idx), np.float32) if run.epoch.weights is None else run.epoch.weights[rows.idx]
         weights = weights if rows.gain is None else weights * rows.gain
         return torch.from_numpy(weights).to(idx.device if isinstance(idx, Tensor) else "cpu", non_blocking=True)
@@ -228,8 +228,6 @@ class PlanSampler(tud.Sampler[list[int]]):
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         losses = self._checked_losses(losses, len(idx), pred, yb)
         rows = run.next_rows("update", idx, self._ranks.rank)
-        if run.closed:
-            return
 
         def add() -> None:
             if not self._scorer:
@@ -243,9 +241,10 @@ class PlanSampler(tud.Sampler[list[int]]):
                 self._scorer = [scorer]
             run.ledger.add(rows, losses, self._scorer[0] if yb else None, pred, yb)
 
-        if not self._cut_off:
+        if not (self._cut_off or run.closed):
             run.ledger.guarded(add, self._ranks, first=not self._scorer)
-        if run.calls["update"] == run.plan.steps:
+        run.calls["update"] += 1
+        if run.calls["update"] == run.plan.steps and not run.closed:
             self._close(run)
 
     def state_dict(self) -> dict[str, Any]:
