@@ -2,6 +2,7 @@ import matplotlib
 import pytest
 import torch
 from hypothesis import settings
+from pictures import write_images
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
@@ -12,3 +13,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("images"))

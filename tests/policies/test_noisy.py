@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from fastai.losses import MSELossFlat
+from support import Spy, make_learner
+
+from fastai_dynsample import BalanceClasses, PlanSampler, SkipEasy, SkipNoisy
+from fastai_dynsample.digits import digit_labels, digits_learner
+
+
+def test_it_finds_planted_labels_and_beats_plain_training():
+    truth, rng = digit_labels(), np.random.default_rng(0)
+    flipped = (rng.random(len(truth)) < 0.3) & (np.arange(len(truth)) % 5 > 0)
+    labels = np.where(flipped, (truth + rng.integers(1, 10, len(truth))) % 10, truth)
+    plain, learn, policy, spy = (
+        digits_learner(labels=labels),
+        digits_learner(labels=labels),
+        SkipNoisy(seed=0),
+        Spy(False),
+    )
+    plain.fit_one_cycle(10, 0.01)
+    learn.fit_one_cycle(10, 0.01, cbs=[policy, spy])
+    found = flipped[policy.stats.to_df()["item"][policy.suspects]]
+    assert found.mean() > 0.9 and found.sum() > 0.8 * flipped.sum()
+    assert learn.final_record[-1] > plain.final_record[-1] and min(spy.lengths) < 0.8 * spy.lengths[0]
+
+
+def simulate(policies, margins, labels, epochs):
+    sampler, trained, loaded = PlanSampler(len(labels), 50, policies, n_epoch=epochs, seed=0), [], []
+    for epoch in range(epochs):
+        trained.append([])
+        loaded.append([])
+        for idx in sampler:
+            y = torch.tensor(labels[idx])
+            pred = torch.nn.functional.one_hot(y, 3) * torch.tensor(margins(epoch)[idx])[:, None]
+            trained[-1] += np.array(idx)[sampler.weights(idx) > 0].tolist()
+            loaded[-1] += idx
+            sampler.update(idx, torch.nn.functional.cross_entropy(pred, y, reduction="none"), pred=pred, yb=y)
+    return trained, loaded
+
+
+LABELS = np.repeat([0, 1, 2], [500, 470, 30])
+JITTER = np.random.default_rng(0).normal(size=1000)
+WRONG = (np.arange(1000) % 5 == 0) & (LABELS < 2)
+
+
+def test_suspects_are_rescored_without_training_and_can_come_back():
+    def margins(epoch):
+        return np.where(WRONG & ((np.arange(1000) > 0) | (epoch < 4)), -5, 5) + JITTER
+
+    trained, loaded = simulate(policy := SkipNoisy(), margins, LABELS, 12)
+    worst = np.where(WRONG, JITTER, 0).argmin()
+    assert [worst in rows for rows in trained] == [True] * 3 + [False] * 9
+    assert sum(worst in rows for rows in loaded[3:]) == 3
+    assert 0 not in trained[3] and 0 in trained[-1]
+    assert policy.suspects.tolist() == np.flatnonzero(WRONG)[1:].tolist()
+
+
+def test_a_rare_hard_class_is_kept():
+    policy = SkipNoisy()
+    trained, _ = simulate(
+        [policy, BalanceClasses(labels=LABELS)], lambda e: np.where(WRONG | (LABELS == 2), -5, 5) + JITTER, LABELS, 8
+    )
+    assert len(policy.suspects) > 150 and set(trained[-1]) >= set(np.flatnonzero(LABELS == 2))
+
+
+def test_no_class_loses_more_than_half_and_clean_data_loses_none():
+    simulate(policy := SkipNoisy(), lambda e: np.where(np.arange(1000) % 5 > 0, -5, 5) + JITTER, LABELS, 4)
+    assert np.bincount(LABELS[policy.suspects]).tolist() == [250, 235, 15]
+    simulate(policy := SkipNoisy(), lambda e: 3 + 2 * JITTER, LABELS, 4)
+    assert not len(policy.suspects)
+
+
+def test_skip_easy_does_not_spend_its_budget_on_suspects():
+    _, loaded = simulate([SkipNoisy(), SkipEasy()], lambda e: np.where(WRONG, -5, 5) + JITTER, LABELS, 12)
+    assert WRONG[np.concatenate(loaded[6:])].mean() < 0.2
+
+
+def test_it_needs_classification():
+    learn = make_learner(loss_func=MSELossFlat(), out=1)
+    with pytest.raises(ValueError, match="SkipNoisy.*single-label classification"):
+        learn.fit(4, cbs=SkipNoisy(start=0.5))
+    assert learn.train_iter == 0

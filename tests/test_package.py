@@ -1,0 +1,63 @@
+import ast
+import json
+from pathlib import Path
+
+from support import ROOT, run_python
+
+import fastai_dynsample
+
+PACKAGE = ROOT / "fastai_dynsample"
+LAYERS = {"core": 0, "data": 1, "training": 2, "policies": 3, "transforms": 3, "report": 4, "digits": 4, "demo": 5}
+
+
+def test_imports_point_down_and_the_core_is_plain_numpy():
+    modules = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("_")]
+    assert len(modules) > 20
+    for path in modules:
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                target = (*parts[: -node.level], *node.module.split("."))
+                assert LAYERS[target[0]] <= LAYERS[parts[0]], (path, target)
+            elif isinstance(node, ast.Import | ast.ImportFrom) and parts[0] == "core":
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                assert not any(name.startswith(("torch", "fast")) for name in names), path
+
+
+def test_modules_export_only_public_names():
+    exported = set()
+    for path in set(PACKAGE.rglob("[a-z]*.py")) - {PACKAGE / "digits.py"}:
+        (value,) = (
+            n.value
+            for n in ast.parse(path.read_text()).body
+            if isinstance(n, ast.Assign) and getattr(n.targets[0], "id", "") == "__all__"
+        )
+        exported |= set(ast.literal_eval(value))
+    assert exported == set(fastai_dynsample.__all__)
+
+
+def test_importing_patches_nothing_and_shadows_nothing():
+    script = """
+import json, random, sys, numpy, torch, fastai.basics as fb
+
+def state():
+    classes = fb.Learner, fb.DataLoader, fb.TfmdDL, fb.Callback, fb.Recorder, torch.Tensor, torch.utils.data.DataLoader
+    generators = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    return [{k: id(v) for k, v in vars(c).items()} for c in classes], generators, list(fb.defaults.callbacks)
+
+before = state()
+import fastai_dynsample
+same, theirs = state() == before, {}
+for name in "vision.all", "text.all", "tabular.all", "collab", "distributed":
+    exec(f"from fastai.{name} import *", theirs)
+print(json.dumps([same, sorted(set(theirs) & set(fastai_dynsample.__all__))]))
+"""
+    assert json.loads(run_python("-c", script).stdout) == [True, []]
+
+
+def test_the_benchmarks_run_and_resume():
+    command = "-m", "benchmarks", "--quick", "--out", "results"
+    assert "SkipEasy" in run_python(*command).stdout
+    results = {path: path.read_text() for path in Path("results").glob("*.jsonl")}
+    assert len(results) == 5 and run_python(*command).stdout == ""
+    assert results == {path: path.read_text() for path in results}

@@ -1,0 +1,160 @@
+"""Real processes on gloo, over loopback. One launch for each number of ranks runs all of ranks_worker.py."""
+
+import os
+import pickle
+import socket
+from contextlib import chdir
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fastai.optimizer import SGD
+from support import POLICIES, ROOT, assert_same_stats, fit, make_dls, make_learner, parameters, run_python
+
+import fastai_dynsample as dyn
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+class Launch:
+    def __init__(self, world, folder):
+        self.world, self.folder = world, folder
+        fit(policies := POLICIES["composed"](), 2)
+        dyn.save_sampling(policies, folder / "single.state")
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        env = {
+            "ACCELERATE_USE_CPU": "true",
+            "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+            "USE_TORCH_XLA": "0",
+        }
+        options = ["--nnodes=1", f"--nproc_per_node={world}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        with chdir(folder):
+            run_python(
+                "-m", "torch.distributed.run", *options, ROOT / "tests/training/ranks_worker.py", folder, env=env
+            )
+        self.results = [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(world)]
+
+    def __getitem__(self, name):
+        results = [rank[name] for rank in self.results]
+        assert not any(isinstance(result, tuple) for result in results), results[0][-1]
+        return results
+
+    def errors(self, name):
+        return [rank[name][:2] for rank in self.results]
+
+    def in_step(self, name):
+        """The results, after checking that the ranks took equal steps and ended equal."""
+        first, *others = results = self[name]
+        for other in others:
+            assert [list(map(len, epoch)) for epoch in other["epochs"]] == [
+                list(map(len, epoch)) for epoch in first["epochs"]
+            ]
+            assert torch.equal(first["weights"], other["weights"]) and first["weights"].isfinite().all()
+            assert_same_stats(first["stats"], other["stats"])
+        return results
+
+    def steps(self, name, epoch=0):
+        return list(zip(*(rank["epochs"][epoch] for rank in self.in_step(name))))
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, tmp_path_factory):
+    return Launch(request.param, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("how", ["fastai", "accumulate", "ddp"])
+def test_every_policy_is_the_same_everywhere(ranks, how, name):
+    results = ranks.in_step(f"{how} {name}")
+    loaded = {i for rank in results for epoch in rank["epochs"] for batch in epoch for i in batch}
+    assert loaded == set(np.flatnonzero(results[0]["stats"]["seen"])) and results[0]["epochs"] != results[1]["epochs"]
+    if how == "fastai":
+        assert (
+            results[0]["lengths"] == list(map(len, results[0]["epochs"]))
+            and results[0]["epochs"][0] != results[0]["epochs"][1]
+        )
+
+
+def test_tracking_is_bit_identical_to_stock_and_records_no_padding(ranks):
+    assert torch.equal(ranks["stock"][0]["weights"], ranks["fastai track"][0]["weights"])
+    assert (ranks["fastai track"][0]["stats"]["seen"] == 3).all()
+
+
+def test_padding_gives_the_gradient_of_the_real_rows(ranks):
+    learn = make_learner(make_dls(10, bs=10), opt_func=SGD)
+    learn.fit_one_cycle(1)
+    torch.testing.assert_close(ranks.in_step("gradient")[0]["weights"], parameters(learn))
+
+
+def test_totals_are_those_of_one_process(ranks):
+    assert np.bincount(np.arange(100) // 90, ranks.in_step("over")[0]["stats"]["seen"]).tolist() == [270, 270]
+    assert ranks["fastai easy"][0]["stats"]["seen"].sum() == round(1.5 * 101)
+
+
+@pytest.mark.parametrize(
+    "name, sizes", [("even bins", [8, 8, 8]), ("uneven bins", [9, 5, 2]), ("prepared bins", [10, 20, 30])]
+)
+def test_a_step_has_one_bin_and_no_sample_is_lost(ranks, name, sizes):
+    bins = np.repeat([0, 1, 2], sizes)
+    order = [set(bins[np.ravel(step)]) for step in ranks.steps(name)]
+    assert all(len(found) == 1 for found in order) and list(map(min, order)) == sorted(map(min, order))
+    assert (ranks[name][0]["stats"]["seen"] == 3).all()
+
+
+def test_planned_boundaries_survive(ranks):
+    batches = [sorted(set(batch)) for step in ranks.steps("uneven batches") for batch in step]
+    assert batches[:5] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10], [11, 12], [13]]
+    assert (ranks["uneven batches"][0]["stats"]["seen"] == 3).all()
+
+
+def test_pruning_to_nothing_ends_every_rank(ranks):
+    assert [len(rank["values"]) for rank in ranks.in_step("nothing left")] == [2] * ranks.world
+
+
+def test_a_drop_on_one_rank_applies_to_all(ranks):
+    seen = ranks.in_step("by hand")[0]["stats"]["seen"]
+    assert all(seen[10 * rank : 10 * rank + 4].tolist() == [1, 2, 3, 3] for rank in range(ranks.world))
+
+
+def test_state_moves_between_numbers_of_ranks(ranks):
+    stats = ranks.in_step("resumed")[0]["stats"]
+    dyn.load_sampling(policies := POLICIES["composed"](), ranks.folder / "ranks.state")
+    assert policies[0].stats.epochs == 4 and np.array_equal(policies[0].stats.seen, stats["seen"])
+    assert pd.read_csv(ranks.folder / "log0.csv").samples.tolist() == [48, 48]
+    assert fit(policies, 1).lengths
+
+
+@pytest.mark.parametrize("name", ["subset track", "subset easy"])
+def test_no_validation_row_is_trained_on(ranks, name):
+    seen = ranks.in_step(name)[0]["stats"]["seen"]
+    assert seen[::2].all() and not seen[1::2].any()
+
+
+def test_validation_metrics_are_untouched(ranks):
+    assert ranks["metrics stock"][0]["values"][0][1:] == ranks["metrics policy"][0]["values"][0][1:]
+
+
+def test_collectives_do_not_grow_with_the_batches(ranks):
+    few, many = ranks["collectives"][0]
+    assert 0 < few == many
+
+
+@pytest.mark.parametrize("name", ["when 0", "when 2", "on_batch 0", "on_batch 2", "in loop"])
+def test_an_error_on_one_rank_ends_all_with_that_error(ranks, name):
+    assert all(kind is KeyError and "own mistake" in message for kind, message in ranks.errors(f"error {name}"))
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [("other plans", "ctx.rng"), ("other data", "different training data"), ("no shard", "shard=False")],
+)
+def test_what_would_be_silently_wrong_is_refused(ranks, name, message):
+    assert all(message in text for _, text in ranks.errors(name))
+
+
+@pytest.mark.parametrize("name", ["gather", "prepared easy"])
+def test_other_ways_to_share(ranks, name):
+    assert ranks.in_step(name)[0]["stats"]["seen"].sum() == 144
