@@ -1,0 +1,83 @@
+"""What the machinery costs, timed turn and turn about with stock fastai."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.data.core import Datasets, TfmdDL
+from fastai.data.transforms import Categorize
+from fastai.losses import CrossEntropyLossFlat
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from fastai_dynsample import IndexedDL, TrackSamples
+
+from .data import Data, fashion
+from .runs import Result, Run
+from .training import LR, learner
+
+
+def compare(stock: Callable[[], object], ours: Callable[[], object], rounds: int) -> Result:
+    """Median seconds of each, and the median and quartiles of our time over stock's within a round."""
+    times = np.zeros((rounds + 1, 2))
+    for i, row in enumerate(times):
+        for side in (0, 1) if i % 2 else (1, 0):
+            start = time.perf_counter()
+            (stock, ours)[side]()
+            row[side] = time.perf_counter() - start
+    times = times[1:]  # The first round warms up
+    low, ratio, high = np.quantile(times[:, 1] / times[:, 0], [0.25, 0.5, 0.75])
+    return {"stock": np.median(times[:, 0]), "ours": np.median(times[:, 1]), "ratio": ratio, "low": low, "high": high}
+
+
+def segmenter() -> nn.Module:
+    def block(ins: int, outs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(ins, outs, 3, stride, 1, bias=False), nn.BatchNorm2d(outs), nn.ReLU(inplace=True)]
+
+    encoder = [*block(1, 16), *block(16, 32, 2), *block(32, 32)]
+    return nn.Sequential(*encoder, nn.Upsample(scale_factor=2), *block(32, 16), nn.Conv2d(16, 11, 1))
+
+
+def fit(case: str, quick: bool) -> Result:
+    """A whole two-epoch fit, set-up included, with and without TrackSamples."""
+    full, n = fashion(quick), 256 if quick else 2048 if case == "segmentation" else 15_000
+    train, test = (tuple(t[:size] for t in part) for part, size in ((full.train, n), (full.test, n // 6)))
+    if case == "segmentation":  # Each garment's pixels have its class, and the rest are background
+        train, test = ((x, (x[:, 0] > -0.5) * (y + 1).view(-1, 1, 1)) for x, y in (train, test))
+    learn = learner(Data(train, test), 0, loader=TfmdDL if case == "small CNN, stock loader" else None)
+    if case == "segmentation":
+        learn.model, learn.loss_func = segmenter(), CrossEntropyLossFlat(axis=1)
+    return compare(
+        lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 9
+    )
+
+
+class Pairs:
+    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, i: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.x[i], self.y[i]
+
+
+def load(case: str, quick: bool) -> Result:
+    """One shuffled pass through a loader, and through IndexedDL around it."""
+    x, y = (t[: 6000 if "Datasets" in case else None] for t in fashion(quick).train)
+    dataset: Any = TensorDataset(x, y) if "TensorDataset" in case else Pairs(x, y)
+    if "Datasets" in case:
+        dataset = Datasets(range(len(x)), [[lambda i: x[i]], [lambda i: int(y[i]), Categorize()]])
+    dl = (DataLoader if "torch" in case else TfmdDL)(dataset, 128, shuffle=True, num_workers=0)
+    return compare(lambda: sum(1 for _ in dl), lambda: sum(1 for _ in IndexedDL(dl)), 1 if quick else 15)
+
+
+def runs(quick: bool) -> Iterator[Run]:
+    for case in ("small CNN, stock loader", "small CNN, gathering loader", "segmentation"):
+        yield {"task": "fit", "case": case}, partial(fit, case, quick)
+    for case in ("TensorDataset, fastai", "TensorDataset, torch", "map-style, fastai", "map-style, torch", "Datasets"):
+        yield {"task": "load", "case": case}, partial(load, case, quick)

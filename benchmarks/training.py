@@ -1,0 +1,127 @@
+"""The models, and one timed fastai fit."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import fastai.callback.schedule  # noqa: F401  Gives Learner `fit_one_cycle` and `fine_tune`
+import numpy as np
+import torch
+from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat, MSELossFlat
+from fastai.tabular.model import TabularModel
+from fastai.torch_core import params, set_seed
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from .data import Data
+from .runs import Result
+
+LR, BS = 5e-3, 128
+
+
+class Gathering:
+    """Reads a batch with one gather. Every method trains through it, so none gains time from faster loading."""
+
+    dataset: TensorDataset
+
+    def do_item(self, i: int | None) -> int:
+        return i or 0
+
+    def create_batch(self, idx: list[int]) -> tuple[Tensor, ...]:
+        rows = torch.from_numpy(np.array(idx))
+        return tuple(t.index_select(0, rows) for t in self.dataset.tensors)
+
+    def retain(self, batch: Any, items: Any) -> Any:
+        return batch
+
+
+def gathering(cls: type) -> type:
+    return type(cls.__name__, (Gathering, cls), {})
+
+
+class ShiftAndFlip(nn.Module):
+    """In training: one shift of up to a pixel for the batch, and a coin's flip for each image."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        down, right = torch.randint(3, (2,)).tolist()
+        x = nn.functional.pad(x, (1, 1, 1, 1), mode="replicate")[..., down : down + 28, right : right + 28]
+        return torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1), x)
+
+
+def small_cnn() -> nn.Module:
+    def block(ins: int, outs: int, size: int) -> list[nn.Module]:
+        return [nn.Conv2d(ins, outs, size, 2, size // 2, bias=False), nn.BatchNorm2d(outs), nn.ReLU(inplace=True)]
+
+    model = nn.Sequential(
+        ShiftAndFlip(), *block(1, 16, 5), *block(16, 32, 3), *block(32, 64, 3), nn.Flatten(), nn.Linear(1024, 10)
+    )
+    return model.to(memory_format=torch.channels_last)
+
+
+class Enlarge(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.interpolate(x, 64, mode="bilinear").expand(-1, 3, -1, -1)
+
+
+def pretrained_resnet() -> nn.Module:
+    import timm
+
+    body = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+    head = nn.Sequential(nn.BatchNorm1d(512), nn.Linear(512, 10))
+    return nn.Sequential(nn.Sequential(ShiftAndFlip(), Enlarge(), body), head)
+
+
+def table_model(data: Data) -> Any:
+    sizes = torch.cat([data.train[0], data.test[0]]).amax(0) + 1
+    outputs = 1 if data.y.is_floating_point() else int(data.y.max()) + 1
+    return TabularModel([(int(n), min(20, int(n))) for n in sizes], data.train[1].shape[1], outputs, [200, 100])
+
+
+def learner(data: Data, seed: int, loader: type | None = None, pretrained: bool = False, **loader_kwargs: Any) -> Any:
+    """The small CNN for images and an MLP for tables. Without a policy, each epoch is a true permutation."""
+    set_seed(seed)
+    bs = 32 if pretrained else BS
+    train = (loader or gathering(TfmdDL))(
+        TensorDataset(*data.train), bs=bs, shuffle=True, drop_last=True, num_workers=0, **loader_kwargs
+    )
+    dls = DataLoaders(train, gathering(TfmdDL)(TensorDataset(*data.test), bs=256, num_workers=0), device="cpu")
+    loss_func = MSELossFlat() if data.y.is_floating_point() else CrossEntropyLossFlat()
+    if pretrained:
+        learn = Learner(dls, pretrained_resnet(), loss_func, splitter=lambda model: [params(part) for part in model])
+    else:
+        learn = Learner(dls, small_cnn() if len(data.train) == 2 else table_model(data), loss_func)
+    learn.logger = lambda row: None
+    return learn.remove_cb(learn.progress) if hasattr(learn, "progress") else learn
+
+
+class CountRows(Callback):
+    run_valid, rows = False, 0
+
+    def before_batch(self) -> None:
+        self.rows += len(self.learn.yb[0])
+
+
+def train(learn: Any, epochs: int, cbs: Sequence[Any] = (), fine_tune: bool = False) -> Result:
+    """Fit, validating after each epoch as a user would. The time is that of the whole call."""
+    count, wall, cpu = CountRows(), time.perf_counter(), time.process_time()
+    if fine_tune:
+        learn.fine_tune(epochs, LR, lr_mult=10, cbs=[*cbs, count])
+    else:
+        learn.fit_one_cycle(epochs, LR, cbs=[*cbs, count])
+    result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+    result |= {"passes": count.rows / len(learn.dls.train_ds), "test_loss": float(learn.final_record[1])}
+    preds, y = learn.get_preds()
+    if y.is_floating_point():
+        return result | {"rmse": float((preds.flatten() - y).square().mean().sqrt())}
+    right = (preds.argmax(1) == y).numpy()
+    recalls = 100 * np.bincount(y, right) / np.bincount(y)
+    return result | {
+        "accuracy": 100 * right.mean(),
+        "balanced_accuracy": recalls.mean(),
+        "last_3_recall": recalls[-3:].mean(),
+    }
