@@ -15,13 +15,16 @@ def test_imports_point_down_and_the_core_is_plain_numpy():
     assert len(modules) > 20
     for path in modules:
         parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                target = (*parts[: -node.level], *node.module.split("."))
-                assert LAYERS[target[0]] <= LAYERS[parts[0]], (path, target)
-            elif isinstance(node, ast.Import | ast.ImportFrom) and parts[0] == "core":
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert not any(name.startswith(("torch", "fast")) for name in names), path
+        nodes = [
+            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        assert not any(getattr(node, "level", 0) for node in nodes)
+        for name in (getattr(node, "module", None) or node.names[0].name for node in nodes):
+            package, *inside = name.split(".")
+            if package == "fastai_dynsample":
+                assert LAYERS[inside[0]] <= LAYERS[parts[0]], (path, name)
+            elif parts[0] == "core":
+                assert not package.startswith(("torch", "fast")), (path, name)
 
 
 def test_modules_export_only_public_names():

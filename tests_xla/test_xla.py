@@ -73,7 +73,9 @@ class Sync(Callback):
 def xla_learner(train):
     dls = DataLoaders(train, TfmdDL(TensorDataset(*DATA[:32]), 16, num_workers=0))
     dls._device = torch_xla.device()
-    return make_learner(dls, torch.nn.CrossEntropyLoss(), out=2, opt_func=SGD)
+    learn = make_learner(dls, torch.nn.CrossEntropyLoss(), out=2, opt_func=SGD)
+    learn.model.to(dls.device)  # Before the optimizer is made, since on XLA a move replaces the parameters
+    return learn
 
 
 def test_a_sampler_under_a_learner():
@@ -88,4 +90,5 @@ def test_callbacks_under_a_learner():
     learn = xla_learner(TfmdDL(DATA, 16, shuffle=True, drop_last=True, num_workers=0))
     learn.fit(EPOCHS, 0.2, cbs=[dyn.BalanceClasses("under"), easy := dyn.SkipEasy(), shrinking(), sync := Sync()])
     assert next(learn.model.parameters()).is_xla and sync.counts[1] == sync.counts[-1]
+    assert learn.recorder.values[-1][1] < 0.5
     assert np.isfinite(easy.stats.margin[easy.stats.seen > 0]).all()

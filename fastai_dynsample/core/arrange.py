@@ -62,7 +62,7 @@ def cut(idx: Array, layout: Layout) -> Plan:
     tail = (rest + np.arange(layout.world)[::-1]) // layout.world
     return Plan.of(idx, np.concatenate([np.full(steps * layout.world, layout.bs), tail[tail > 0]]), least)
 
-# %% ../../nbs/core/arrange.ipynb #5ef7d88f
+# %% ../../nbs/core/arrange.ipynb #66bf5bff
 def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Array:
     "`drawn`, which goes class by class, with each class spread evenly and kept in its order."
     ticks = 2 ** min(40, 63 - int(drawn.max(initial=0)).bit_length())
@@ -71,7 +71,7 @@ def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Ar
     times *= np.repeat(ticks / np.maximum(quotas, 1), quotas)
     return sort_by(times.astype(np.int64), drawn)
 
-# %% ../../nbs/core/arrange.ipynb #e1d0cd60
+# %% ../../nbs/core/arrange.ipynb #1446753b
 _SORTED_BATCHES = 50
 
 

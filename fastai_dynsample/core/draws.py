@@ -67,7 +67,7 @@ def draw_by_claim(
     sure[line[ranges(starts_of(sizes), extra)]] += 1
     return np.repeat(pool, sure) if codes is None else np.repeat(pool[line], sure[line])
 
-# %% ../../nbs/core/draws.ipynb #36c4dd57
+# %% ../../nbs/core/draws.ipynb #dbc6615f
 _MOST_AHEAD = 3
 
 
@@ -93,7 +93,7 @@ def advance_turns(turns: Array, drawn: Array, pool: Array, codes: Array) -> Arra
     ahead -= least[codes]
     return np.clip(ahead, 0, _MOST_AHEAD).astype(np.uint8)
 
-# %% ../../nbs/core/draws.ipynb #234b1803
+# %% ../../nbs/core/draws.ipynb #a2994c29
 def _compose(moves: Array) -> Array:
     "Row `r` is row `r - 1` of the result, rearranged by `moves[r]`."
     if len(moves) > 1:

@@ -6,6 +6,8 @@
 __all__ = ['SampleStats']
 
 # %% ../../nbs/core/stats.ipynb #562defa0
+import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -101,6 +103,11 @@ class SampleStats:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_dataset": None}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SampleStats":
+        twin = SampleStats(self.n)
+        twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo), _dataset=self._dataset)
+        return twin
+
     def to_df(self) -> pd.DataFrame:
         "A row for each `idx`: its `item` (file name or DataFrame index), its `label`, and every field that applies."
         names = [name for name in BLANKS if name[0] != "_" and (name not in CLASS_FIELDS or self._classified)]
@@ -115,7 +122,13 @@ class SampleStats:
         "The `item` and `label` columns."
         measured = self._peek("_label").copy()
         labels = self._dataset.stored_labels() if self._dataset is not None and measured.min() < 0 else None
-        items = np.arange(self.n) if self._dataset is None else self._dataset.item_names()
+        if self._dataset is None:
+            warnings.warn(
+                "These stats were loaded without their data, so `item` is empty and classes are numbers. "
+                "Attach the policy to a Learner before `load_sampling`, or fit with it.",
+                stacklevel=3,
+            )
+        items = None if self._dataset is None else self._dataset.item_names()
         return {"item": items, "label": self._class_names(measured) if labels is None else labels}
 
     def _class_names(self, codes: Array) -> Array:
@@ -197,7 +210,7 @@ def _record_scores(stats: SampleStats, idx: Array, scores: Array) -> None:
 
 
 @contextmanager
-def stand_in(stats: SampleStats) -> Iterator[SampleStats]:
+def stand_in(stats: SampleStats, gap: bool = False) -> Iterator[SampleStats]:
     "Plausible stats of the same dataset, on which a user's function can be tried before anything is measured."
     fake = SampleStats(stats.n)
     fake.epochs, fake._dataset, fake._wanted = 1, stats._dataset, stats._wanted
@@ -206,5 +219,7 @@ def stand_in(stats: SampleStats) -> Iterator[SampleStats]:
         value = blank.dtype.type(name in ("seen", "_scored", "_rival"))
         fake._arrays[name] = ramp if blank.dtype.kind == "f" else np.broadcast_to(value, stats.n)
     fake._arrays["correct"] = ramp > 0.5
+    if gap:  # One sample has not been measured
+        ramp[stats.n // 2] = np.nan
     with fake._watch():
         yield fake

@@ -90,8 +90,10 @@ class Catalog:
             numbered = labels.dtype.kind in "iu" and np.array_equal(np.sort(labels), np.arange(len(labels)))
             return (self.items.index.to_numpy(), len(labels)) if numbered else None
         if is_a(self.dataset, "Datasets", "TfmdLists") and self.dataset.split_idx is not None:
-            splits = [np.array(list(split), np.int64) for split in self.dataset.splits]
-            if len(splits[self.dataset.split_idx]) == self.n:
+            splits = [
+                np.array([] if isinstance(split, slice) else list(split), np.int64) for split in self.dataset.splits
+            ]
+            if len(splits[self.dataset.split_idx]) == self.n > 0:
                 return splits[self.dataset.split_idx], int(np.concatenate(splits).max()) + 1
         return None
 
@@ -184,10 +186,12 @@ class Catalog:
         )
         if few_names and (len(value) != self.n or set(value) <= set(self.items.columns)):
             return self._columns(name, list(value)).to_numpy()
-        if frame is not None and isinstance(value, pd.Series | pd.DataFrame) and value.index.name != "idx":
-            return column(self._aligned(name, value, frame.index))
-        if isinstance(value, pd.Series | pd.DataFrame) and value.index.name == "idx":
-            value = value.sort_index()
+        if isinstance(value, pd.Series | pd.DataFrame):
+            by_idx = value.index.name == "idx"  # As from `to_df`, unless the user's own index has that name
+            if frame is not None and (not by_idx or frame.index.name == "idx"):
+                return column(self._aligned(name, value, frame.index))
+            if by_idx and np.array_equal(value.index.sort_values(), np.arange(self.n)):
+                return column(value.sort_index())
         return self.placed(name, column(value))
 
     def _columns(self, name: str, columns: list[Any]) -> pd.DataFrame:
@@ -240,7 +244,7 @@ class Catalog:
             at[members] = np.arange(length)
             return values[at]
         if rows is not None and length == total:
-            if self._is_table and not self.in_source_order:
+            if self._is_table and not np.array_equal(rows, np.arange(self.n)):
                 warnings.warn(
                     f"`{name}` is matched to rows by the DataFrame's index, since fastai does not keep their "
                     "positions. That is "
@@ -251,7 +255,18 @@ class Catalog:
             return values[rows]
         split, source = (self.n, total) if members is None else (len(members), self.n)
         accepted = f"{split} (the training split)" + (f" or {source} (the whole source)" if source != split else "")
-        raise ValueError(f"`{name}` has {length} values, but it needs {accepted}.")
+        hint = " A column name or a Series lines up by itself." if isinstance(self.items, pd.DataFrame) else ""
+        raise ValueError(f"`{name}` has {length} values, but it needs {accepted}.{hint}")
+
+    def check_claimed_labels(self, idx: Array, target: Any) -> None:
+        "Refuse labels read from `.targets` if a batch shows that the dataset gives other classes."
+        used = self.__dict__.get("targets")
+        if used is not None and used.claimed and used.values.ndim == 1 and getattr(target, "shape", ()) == idx.shape:
+            claimed, given = np.asarray(used.values[idx]).tolist(), as_array(target).tolist()
+            if not len(set(zip(claimed, given))) == len(set(claimed)) == len(set(given)):
+                raise ValueError(
+                    "The dataset's `.targets` are not the classes that its items have. Pass those as `labels=`."
+                )
 
     def item_names(self) -> Any:
         "Each sample's file name or DataFrame index, or else its row in the source."

@@ -109,8 +109,13 @@ def _rows_by_item(collate: Collate, items: list[Any], order: Array) -> list[dict
         for leaf in leaves(batch)
         if leaf.shape[:1] == (len(order),) and not getattr(leaf, "is_sparse", False)
     ]
+    # Targets that only number the rows, as in contrastive learning, say nothing of which item is where.
+    numbering = np.arange(len(order))
     return [
-        {int(i): np.asarray(row).tobytes() for i, row in zip(order, part)} for part in parts if part.dtype != object
+        {}
+        if part.dtype == object or (np.array_equal(part, numbering) and len(parts) > 1)
+        else {int(i): np.asarray(row).tobytes() for i, row in zip(order, part)}
+        for part in parts
     ]
 
 

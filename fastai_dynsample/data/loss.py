@@ -7,7 +7,7 @@ __all__ = ['UnreducedLoss']
 
 # %% ../../nbs/data/loss.ipynb #fa00fdc5
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import function
 from fastai_dynsample.data.collate import leaves
+from fastai_dynsample.data.source import borrowed_rng
 
 # %% ../../nbs/data/loss.ipynb #e459262b
 class NoSampleLoss(ValueError):
@@ -86,7 +87,8 @@ class Meter:
 
     def __call__(self, pred: Any, yb: tuple[Any, ...], bs: int | None = None) -> Tensor:
         pred, yb = plain(pred), tuple(map(plain, yb))
-        with torch.no_grad():
+        may_be_random = self.per_sample is not None or not _is_stock(self.loss_func)
+        with torch.no_grad(), borrowed_rng() if may_be_random else nullcontext():
             if self.per_sample is not None:
                 return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
             bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
@@ -266,15 +268,6 @@ class UnreducedLoss(nn.Module):
         self.losses = self._meter(pred, yb)
         return loss
 
-    @property
-    def reduction(self) -> Any:
-        return self.loss_func.reduction
-
-    @reduction.setter
-    def reduction(self, value: str) -> None:
-        self.loss_func.reduction = value
-        self._meter.note_reduction()
-
     def to(self, *args: Any, **kwargs: Any) -> "UnreducedLoss":
         "Move the wrapped loss, with its class weights."
         if hasattr(self.loss_func, "to"):
@@ -288,6 +281,14 @@ class UnreducedLoss(nn.Module):
             if name.startswith("_") or name == "loss_func":
                 raise
             return getattr(self.loss_func, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        "A setting that the wrapped loss has, such as `reduction` or `thresh`, is set there."
+        if "_meter" in self.__dict__ and name not in (*self.__dict__, "loss_func") and hasattr(self.loss_func, name):
+            setattr(self.loss_func, name, value)
+            self._meter.note_reduction()
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "losses": None}

@@ -37,9 +37,12 @@ def author(obj: object, method: str) -> str | None:
 def borrowed_rng() -> Iterator[None]:
     "Put the global generators back afterwards, so that looking at the data does not change the training run."
     python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda)
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(tensors)

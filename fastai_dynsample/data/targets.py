@@ -27,6 +27,7 @@ class Targets:
 
     values: Any
     vocab: list[Any] | None = None
+    claimed: bool = False  # From `.targets`, which the dataset's `__getitem__` may not follow
     skipped: Array | None = None  # Samples that raised `SkipItemException` when read
 
 
@@ -34,6 +35,8 @@ def column(values: Any) -> Any:
     "Per-sample values as an array or a Categorical. Lists of tags become tuples, and rows of 0 and 1 a matrix."
     if isinstance(values, pd.Series | pd.Index):
         values = values.array if isinstance(values.dtype, pd.CategoricalDtype) else values.to_numpy()
+    if isinstance(values, pd.DataFrame):
+        values = values.to_numpy()
     if isinstance(values, pd.Categorical):
         return values
     if hasattr(type(values), "shape"):
@@ -83,8 +86,9 @@ def table_columns(table: Any, names: list[Any]) -> pd.DataFrame:
     for name in names:
         if name in means:
             mean, std = means[name], table.procs.stds[name]
-            values = frame[name].astype(np.float64) * std + mean
-            frame[name] = values.round(6 - int(np.floor(np.log10(max(abs(mean), std)))) - 1)  # Undo float32's error
+            offsets = frame[name].astype(np.float64) * std
+            values, error = offsets + mean, 4 * np.finfo(np.float32).eps * offsets.abs()
+            frame[name] = values.mask((values - values.round()).abs() <= error, values.round())  # So 0 is 0 again
         elif name in classes:
             frame[name] = pd.Categorical.from_codes(frame[name] - 1, list(classes[name])[1:])
         elif (
@@ -149,7 +153,7 @@ def _from_list(tl: Any) -> Any:
 def stored_targets(dataset: Any) -> Targets | None:
     "The targets, if they can be had without loading the inputs."
     dataset, positions = unwrap_subsets(dataset)
-    vocab = vocab_of(dataset)
+    vocab, claimed = vocab_of(dataset), False
     if is_a(dataset, "Tabular") and len(dataset.y_names):
         values = dataset.targ.to_numpy(np.float64 if vocab is None else None)
         values = values[:, 0] if values.shape[1] == 1 else values
@@ -165,13 +169,13 @@ def stored_targets(dataset: Any) -> Targets | None:
     ):
         if getattr(dataset, "target_transform", None) is not None:
             return None
-        values = column(targets)
+        values, claimed = column(targets), True
         vocab = (
             vocab if values.dtype.kind in "iu" and vocab and 0 <= values.min() <= values.max() < len(vocab) else None
         )
     else:
         return None
-    return Targets(values if positions is None else values[positions], vocab)
+    return Targets(values if positions is None else values[positions], vocab, claimed)
 
 
 def loaded_targets(dataset: Any, pool: Array) -> Targets:

@@ -26,6 +26,7 @@ class BatchByBin(SamplePolicy):
     "Trains bin by bin."
 
     uses_losses, state_attrs, _derived = False, (), ("_bins",)
+    _sealed = "arrange"
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ class CycleClasses(Classwise):
     "Makes every batch of a few classes, with as many samples of each."
 
     state_attrs, _derived, _arranges = ("_turns", "_served"), ("_classes",), True
+    _sealed = "arrange"
     _served: Array = np.empty(0, bool)  # The classes that have had their turn in this round
 
     def __init__(

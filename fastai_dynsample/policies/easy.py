@@ -59,6 +59,7 @@ class SkipEasy(SamplePolicy):
     "Trains on `budget` of the samples, favouring those not yet learned."
 
     uses_losses, state_attrs, _derived = True, ("_smooth", "_credit"), ("_owed", "_weights")
+    _sealed = "rate"
 
     def __init__(
         self,

@@ -6,6 +6,7 @@
 __all__ = ['PruneSamples']
 
 # %% ../../nbs/policies/prune.ipynb #6b98678b
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -93,8 +94,18 @@ class PruneSamples(SamplePolicy):
 
     def _setup(self, ctx: Context) -> None:
         if self.when is not None:
-            with stand_in(ctx.stats) as stats:
-                mask("when", self.when(stats), ctx.n)
+            some_unseen = ctx._layout.kept(len(ctx._pool)) < ctx.n
+            if not self._hits_in_trial(ctx, some_unseen) and some_unseen and self._hits_in_trial(ctx, False):
+                warnings.warn(
+                    "`when` picks nothing while any loss is NaN, as it is for samples that the loader has left out. "
+                    "Use np.nanmean, np.nanmedian or np.nanquantile.",
+                    stacklevel=2,
+                )
+
+    def _hits_in_trial(self, ctx: Context, gap: bool) -> bool:
+        assert self.when is not None
+        with stand_in(ctx.stats, gap) as stats:
+            return bool(mask("when", self.when(stats), ctx.n).any())
 
     def _judge(self, pred: Any, yb: tuple[Any, ...], bs: int) -> torch.Tensor:
         assert self.on_batch is not None

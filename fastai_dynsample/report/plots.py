@@ -34,6 +34,20 @@ def _axes(ax: Axes | None, figsize: Size, default: tuple[float, float]) -> Axes:
     return plt.subplots(figsize=figsize or default, layout="constrained")[1] if ax is None else ax
 
 
+def _count_axes(ax: Axes, counts: Array) -> None:
+    for axis in ax.xaxis, ax.yaxis:
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    ax.set_ylim(0, counts.sum(1).max(initial=1) * 1.05)
+
+
+def _class_blocks(ax: Axes, counts: Array) -> None:
+    "A block for each class in each row of `counts`. There are too many classes for a legend, so colours repeat."
+    row, column = np.nonzero(counts)
+    bottoms, colours = (counts.cumsum(1) - counts)[row, column], plt.colormaps["tab20"](column % 20)
+    ax.bar(row, counts[row, column], 0.85, bottoms, color=colours, edgecolor="white", linewidth=0.5)
+    _count_axes(ax, counts)
+
+
 def _stacked_bars(ax: Axes, counts: Array, names: Sequence[Any]) -> None:
     "A bar for each row of `counts` and a colour for each class. With many classes, the smaller ones share grey."
     colours: list[Any] = [f"C{i}" for i in range(_MOST_COLOURS)]
@@ -43,9 +57,7 @@ def _stacked_bars(ax: Axes, counts: Array, names: Sequence[Any]) -> None:
         names, colours = [*(names[i] for i in shown), f"{len(names) - len(shown)} others"], [*colours, "0.85"]
     for column, bottom, name, colour in zip(counts.T, (counts.cumsum(1) - counts).T, names, colours):
         ax.bar(np.arange(len(counts)), column, 0.85, bottom, label=str(name), color=colour, linewidth=0)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set_ylim(0, max(counts.sum(1).max(initial=1), 1) * 1.05)
+    _count_axes(ax, counts)
     if len(names) > 1:
         ax.legend(title="class", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False, reverse=True)
 
@@ -127,7 +139,10 @@ def plot_batches(
         else:
             row += np.bincount(codes[rows[:real]], minlength=len(row))
     ax = _axes(ax, figsize, (7.5, 3.5))
-    _stacked_bars(ax, counts, [f"{name:.3g}" if isinstance(name, float) else name for name in names])
+    if len(names) > _MOST_COLOURS:
+        _class_blocks(ax, counts)
+    else:
+        _stacked_bars(ax, counts, [f"{name:.3g}" if isinstance(name, float) else name for name in names])
     title = (
         f"The {plan.steps:,} batches"
         if len(counts) == plan.steps

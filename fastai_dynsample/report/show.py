@@ -62,7 +62,7 @@ def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize:
         columns = min(len(items), 4 if len(items) <= 8 else 6)
         rows = -(-len(items) // columns)
         ax = plt.subplots(
-            rows, columns, figsize=figsize or (1.9 * columns, 2.2 * rows), squeeze=False, layout="constrained"
+            rows, columns, figsize=figsize or (1.9 * columns, 2.4 * rows), squeeze=False, layout="constrained"
         )[1]
     axes = np.ravel(np.array(ax, dtype=object))
     if len(axes) < len(items):

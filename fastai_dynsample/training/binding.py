@@ -24,15 +24,14 @@ _ROLES: dict[str, Callable[[Rule], bool]] = {
 }
 
 
+def sort_key(rule: Rule) -> tuple[str, str]:
+    "A policy's class and plain settings."
+    plain = {k: v for k, v in vars(rule).items() if isinstance(v, int | float | str) and k[0] != "_"}
+    return type(rule).__name__, repr(sorted(i for i in plain.items() if i[0] not in ("run", *rule._state_names())))
+
+
 def in_order(rules: Sequence[Rule]) -> list[Rule]:
     "`rules` in an order that does not depend on the one given. Refuses pairs that have no meaning."
-
-    def key(rule: Rule) -> tuple[str, str]:
-        plain = {k: v for k, v in vars(rule).items() if isinstance(v, int | float | str) and k[0] != "_"}
-        return type(rule).__qualname__, repr(
-            sorted(i for i in plain.items() if i[0] not in ("run", *rule._state_names()))
-        )
-
     for a, b in combinations(rules, 2):
         for job, has_role in _ROLES.items():
             if has_role(a) and has_role(b) and max(a.start, b.start) < min(a.end, b.end):
@@ -40,7 +39,7 @@ def in_order(rules: Sequence[Rule]) -> list[Rule]:
                     f"{type(a).__name__} and {type(b).__name__} both {job}, so they cannot act in the same epoch. "
                     "Use one of them, or keep them apart with `start` and `end`."
                 )
-    return sorted(rules, key=key)
+    return sorted(rules, key=sort_key)
 
 
 def refuse_repeats(rules: Sequence[Rule]) -> None:

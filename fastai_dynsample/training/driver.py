@@ -29,7 +29,7 @@ from fastai_dynsample.training.ledger import Ledger
 from fastai_dynsample.training.planner import Epoch, Planner, require_one_plan
 from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.rule import Rule
-from fastai_dynsample.training.step import Gauge, real_loss, weigh
+from fastai_dynsample.training.step import Gauge, check_order, real_loss, weigh
 
 # %% ../../nbs/training/driver.ipynb #49d12fb9
 @dataclass(frozen=True, eq=False)
@@ -235,6 +235,9 @@ class Driver:
             for rows, batch in self.data.loader._run(plan, self.ranks.rank, self.planner.shared.stats):
                 self.rows, learn.sample_idx = rows, torch.from_numpy(rows.idx.copy())
                 self.steps += 1
+                if not (self.trial or self.gauge.started):
+                    last = batch[-1] if isinstance(batch, tuple | list) else None
+                    self.first_target = last.clone() if isinstance(last, torch.Tensor) else None
                 yield batch
             self.steps = self.steps if plan is None else plan.steps
         finally:  # Also when the loop that is iterating ends in an error or Ctrl-C
@@ -253,7 +256,17 @@ class Driver:
     def after_loss(self) -> None:
         rows, ledger = self.rows, self.ledger
         if rows is not None and ledger is not None and self.learn.training:
-            ledger.guarded(lambda: self.gauge.add(self.learn, rows, ledger), self.ranks, first=not self.gauge.started)
+            ledger.guarded(lambda: self._measure(rows, ledger), self.ranks, first=not self.gauge.started)
+
+    def _measure(self, rows: Rows, ledger: Ledger) -> None:
+        if not self.gauge.started:  # What would go wrong later, or silently, is refused at the first batch
+            check_order(self.first_target, self.learn)
+            self.data.catalog.check_claimed_labels(rows.idx, self.first_target)
+            plan = self.epoch.plan
+            pads = plan is not None and (plan.counts < plan.widths).any()
+            if pads or any(rule._has("loss_weight") for rule in self.planner.rules):
+                weigh(self.learn.pred, np.ones(len(rows.idx), np.float32))
+        self.gauge.add(self.learn, rows, ledger)
 
     def after_train(self) -> None:
         ledger, self.ledger = self.ledger, None

@@ -27,7 +27,7 @@ _BLOCK_BATCHES, _BLOCK_VALUES = 256, 1 << 22
 
 
 class _Tape:
-    "Per-row tensors of many batches. They are joined and worked on in blocks, which costs far less than batch by batch."
+    "Per-row tensors of many batches. They are worked on in blocks, which costs far less than batch by batch."
 
     def __init__(self, work: Callable[..., Tensor] = torch.Tensor.detach) -> None:
         self.work, self.values = work, 0
@@ -38,7 +38,7 @@ class _Tape:
         self.recent.append([part.as_subclass(Tensor).detach().clone() for part in parts])
         self.values += parts[0].numel()
         # XLA would compile a join for each number of batches, so there a block is one batch.
-        if len(self.recent) == _BLOCK_BATCHES or self.values > _BLOCK_VALUES or parts[0].is_xla:
+        if len(self.recent) == _BLOCK_BATCHES or self.values > _BLOCK_VALUES or parts[0].device.type == "xla":
             self._join()
 
     def _join(self) -> None:
@@ -52,7 +52,7 @@ class _Tape:
         "Everything on it, with the rows on the last axis. It is empty afterwards."
         self._join()
         blocks, self.blocks = self.blocks, []
-        if blocks[0].is_xla or blocks[0].is_cpu:
+        if blocks[0].device.type in ("xla", "cpu"):
             return np.concatenate([block.cpu().numpy() for block in blocks], -1)
         return torch.cat(blocks, -1).cpu().numpy()
 

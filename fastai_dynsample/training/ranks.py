@@ -21,9 +21,8 @@ from fastai_dynsample.core.checks import Array
 
 # %% ../../nbs/training/ranks.ipynb #22149f67
 def _all_gather(tensor: Tensor) -> list[Tensor]:
-    backend = str(dist.get_backend())
-    if "nccl" in backend and "gloo" not in backend:
-        tensor = tensor.cuda()
+    devices = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]  # Such as "cpu:gloo,cuda:nccl"
+    tensor = tensor if "cpu" in devices else tensor.to(devices[0])
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor)
     return parts

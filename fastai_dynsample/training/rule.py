@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, amounts
@@ -146,7 +147,16 @@ class Rule:
     _shared: Shared | None = None
     _edits = 0  # Counts changes made by hand, which outdate a plan made ahead
     _lost: tuple[str, ...] = ()  # Arguments that an export left out
+    _sealed = ""  # A hook that its own `_draw` or `_arrange` goes around
     _judges = False  # Does `_judge` look at every batch?
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls._sealed in vars(cls) and "_sealed" not in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} cannot override `{cls._sealed}`, which its base class does not ask. Extend "
+                "SamplePolicy instead."
+            )
 
     def select(self, ctx: Context) -> Any:
         "A boolean mask of the samples that may train in this epoch."
@@ -230,21 +240,20 @@ class Rule:
         if self.state_attrs is not None:
             return self.state_attrs
         return tuple(
-            name for name, value in vars(self).items() if isinstance(value, np.ndarray) and value.dtype != object
+            name
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray | Tensor) and value.dtype != object
         )
 
     def _fork(self) -> Self:
         "A stand-in that may plan without changing this one."
         twin = object.__new__(type(self))
         for name, value in vars(self).items():
-            mutable = isinstance(value, np.ndarray | list | dict | set | Shared | np.random.Generator)
-            vars(twin)[name] = (
-                copy.deepcopy(value)
-                if isinstance(value, np.random.Generator)
-                else copy.copy(value)
-                if mutable
-                else value
-            )
+            if isinstance(value, np.ndarray | list | dict | set | Shared):
+                value = copy.copy(value)
+            elif isinstance(value, Tensor | np.random.Generator):
+                value = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+            vars(twin)[name] = value
         return twin
 
 

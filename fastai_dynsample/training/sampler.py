@@ -83,7 +83,7 @@ class _Pass:
     def __init__(self, planner: Planner, epoch: Epoch, plan: Plan, key: tuple[Any, ...]) -> None:
         self.epoch, self.plan, self.key, self.ledger = epoch, plan, key, Ledger(planner, epoch)
         self.calls = {"weights": 0, "update": 0}
-        self.starts = 0
+        self.starts = self.handed = self.prefetch = 0
         self.exhausted = self.closed = False
         self.unchecked: list[tuple[Tensor, Rows]] = []  # Indices that are on a device, and what they should be
 
@@ -114,7 +114,7 @@ class _Pass:
     @property
     def ran_unreported(self) -> bool:
         "Was it handed out to the end, with more batches than a peek makes the workers prefetch?"
-        return self.exhausted and self.plan.steps > 1 + 4 * len(multiprocessing.active_children())
+        return self.exhausted and self.plan.steps > self.prefetch
 
 
 def _matched(rows: Rows, idx: Any) -> Rows | None:
@@ -202,6 +202,7 @@ class PlanSampler(tud.Sampler[list[int]]):
         run = self._begin()
         ranks = range(self._ranks.world) if self._shard is False else (self._ranks.rank,)
         for step in range(run.plan.steps):
+            run.handed = step + 1
             for rank in ranks:
                 yield run.plan.batch(step, rank)[0].tolist()
         run.exhausted = True
@@ -320,10 +321,13 @@ class PlanSampler(tud.Sampler[list[int]]):
             )
         if (run := self._open) is not None:
             reported = run.calls["update"] or run.calls["weights"] > 1
-            if reported or run.ran_unreported or (run.exhausted and not self._listens and not self._scorer):
+            # Across ranks, one may have looked at a few batches by itself, so there only the end counts.
+            went_far = run.exhausted or (run.handed > run.prefetch and self._ranks.world == 1)
+            if reported or run.ran_unreported or (went_far and not self._listens and not self._scorer):
                 self._close(run)
         run = self._current = self._upcoming()
         run.starts, run.exhausted, run.calls = run.starts + 1, False, dict.fromkeys(run.calls, 0)
+        run.prefetch = 2 + 4 * len(multiprocessing.active_children())  # The most batches that a peek asks for
         if run.starts == 4:
             warnings.warn(
                 "The same epoch has now been started 4 times. If you leave epochs early, call `update` at each "
@@ -334,10 +338,15 @@ class PlanSampler(tud.Sampler[list[int]]):
             warnings.warn("No samples are left to train on, so this epoch is empty.", stacklevel=2)
         return run
 
+    @property
+    def _unreported(self) -> bool:
+        "Is no `update` to be expected, with no workers that could still be ahead of the loop?"
+        return not (self._listens or self._scorer or multiprocessing.active_children())
+
     def _settle(self) -> None:
         "End an epoch that was handed out in full and will not be reported."
         run = self._open
-        if run is not None and not run.calls["update"] and run.ran_unreported:
+        if run is not None and not run.calls["update"] and (run.ran_unreported or (run.exhausted and self._unreported)):
             self._close(run)
 
     def _close(self, run: _Pass) -> None:
@@ -353,5 +362,5 @@ class PlanSampler(tud.Sampler[list[int]]):
                 "An epoch ended with no `update`, so the policies that use losses learned nothing from it.",
                 stacklevel=2,
             )
-        steps = run.calls["update"] or (run.plan.steps if run.exhausted else run.calls["weights"])
+        steps = run.calls["update"] or (run.plan.steps if run.exhausted else run.calls["weights"] or run.handed)
         self._planner.finish(run.epoch, Visits(run.plan.real_rows(steps)), steps)

@@ -21,7 +21,7 @@ from fastai.callback.core import Callback
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.stats import BLANKS, SampleStats
-from fastai_dynsample.training.binding import check_same_data
+from fastai_dynsample.training.binding import check_same_data, sort_key
 from fastai_dynsample.training.driver import TrainingData
 from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.rule import Rule, Shared, rules_in
@@ -31,10 +31,10 @@ _FORMAT, _VERSION = "fastai_dynsample", 1
 
 
 def _by_name(cbs: Any) -> list[Rule]:
-    "The policies among `cbs`, sorted by class. Those of one class keep their order."
+    "The policies among `cbs`, sorted by class and settings."
     if not (rules := rules_in(cbs)):
         raise TypeError(f"`cbs` must be a sampling policy or a list that holds one, got {cbs!r}.")
-    return sorted(rules, key=lambda rule: type(rule).__name__)
+    return sorted(rules, key=sort_key)
 
 
 def snapshot(cbs: Any) -> tuple[dict[str, Any], dict[str, Array]]:

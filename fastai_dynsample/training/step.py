@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.feeds import Rows
 from fastai_dynsample.data.loss import Meter, NoSampleLoss, UnreducedLoss, rebuilt
 from fastai_dynsample.data.scores import Scorer
@@ -96,6 +96,18 @@ class Gauge:
             ledger.planner.note_measured(no_losses if losses is None else None, None if self.scorer else no_classes)
             self.started = True
         ledger.add(rows, losses, self.scorer, learn.pred, learn.yb)
+
+
+def check_order(loaded: Any, learn: Any) -> None:
+    "Refuse a batch whose targets a callback has put in another order than they were `loaded` in."
+    now = learn.yb[-1] if len(learn.yb) else None
+    if isinstance(now, Tensor) and isinstance(loaded, Tensor) and now.shape == loaded.shape and now.ndim:
+        before, after = ([row.tobytes() for row in as_array(part).reshape(len(part), -1)] for part in (loaded, now))
+        if before != after and sorted(before) == sorted(after):
+            raise ValueError(
+                "A callback has reordered the batch, so its rows cannot be traced to samples. Order them with a "
+                "policy's `arrange`."
+            )
 
 
 def _check_size(learn: Any, bs: int) -> None:

@@ -192,3 +192,10 @@ def test_whole_batches_are_read_only_where_that_gives_the_same():
         assert torch.equal(IndexedDL(dl).one_batch()[1], DATA.tensors[0][:8] + 1)
     nested = tud.Subset(tud.Subset(DATA, range(N - 1, -1, -1)), [3, -1])
     assert IndexedDL(DataLoader(nested, 2)).one_batch()[1][:, 0].tolist() == [92, 0]
+
+
+def test_targets_that_number_the_rows_are_no_reordering():
+    dl = tud.DataLoader(
+        DATA, 8, collate_fn=lambda items: (torch.stack([x for x, _ in items]), torch.arange(len(items)))
+    )
+    assert IndexedDL(dl, [[5, 2, 9]]).one_batch()[1][:, 0].tolist() == [5, 2, 9]

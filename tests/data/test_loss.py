@@ -188,3 +188,18 @@ def test_half_precision():
     with torch.autocast("cpu"):
         make_learner().fit(1, cbs=policy)
     assert policy.stats.loss.min() > 0 and policy.stats.confidence.max() < 1
+
+
+def test_settings_are_set_on_the_wrapped_loss():
+    loss_func = UnreducedLoss(fl.BCEWithLogitsLossFlat())
+    loss_func.thresh = 0.9
+    assert loss_func.decodes(torch.tensor([0.8, 0.95])).tolist() == [False, True]
+
+
+def test_measuring_a_random_loss_does_not_change_the_run():
+    def final_loss(cbs):
+        learn = make_learner(loss_func=lambda p, y: F.cross_entropy(p + 0.01 * torch.randn_like(p), y))
+        learn.fit(2, cbs=cbs)
+        return learn.final_record[0]
+
+    assert final_loss([TrackSamples()]) == final_loss([])

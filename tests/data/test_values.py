@@ -4,7 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.data.all import CategoryBlock, ColReader, DataBlock, DataLoader, DataLoaders, RandomSplitter, TransformBlock
+from fastai.data.all import (
+    CategoryBlock,
+    ColReader,
+    DataBlock,
+    DataLoader,
+    DataLoaders,
+    Datasets,
+    RandomSplitter,
+    TransformBlock,
+)
 from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularPandas
 from support import Items, fit, make_learner, tensors
 from torch.utils.data import Subset, TensorDataset
@@ -75,7 +84,7 @@ def test_values_line_up_with_a_shuffled_split(make, index):
     ):
         assert plans(dataset, BalanceClasses(labels=labels)) == expected
     sampler = PlanSampler(dataset, 45, WeightSamples("w"), shuffle=False)
-    assert sampler.weights(next(iter(sampler))).tolist() == df.w.iloc[rows].tolist()
+    assert sampler.weights(next(iter(sampler))).tolist() == pytest.approx(df.w.iloc[rows].tolist(), rel=1e-6)
     with pytest.raises(ValueError, match="`labels` has missing values"):
         plans(dataset, BalanceClasses(labels="gaps"))
     with pytest.raises(ValueError, match="names the column 'nope'"):
@@ -163,3 +172,34 @@ def test_a_float_target_is_binned():
     assert np.histogram(drawn.clip(low, high), 10, (low, high))[0].tolist() == [200] * 10
     with pytest.raises(ValueError, match="real numbers"):
         plans(2000, CycleClasses(2, 2, labels=values))
+
+
+def test_datasets_with_no_split():
+    dataset = Datasets(range(n), [[lambda i: float(i)], [lambda i: int(Y[i])]]).train
+    assert plans(dataset, BalanceClasses()) == plans(n, BalanceClasses(labels=Y))
+
+
+def test_normalized_columns_keep_their_digits():
+    df = frame().assign(day=20240101 + np.arange(n) // 6, w=np.where(np.arange(n) == 0, 1e3, np.arange(n) / 1e3))
+    dataset = TabularPandas(df, [Normalize], [], ["day", "w"], "name").train
+    assert list(map(len, plans(dataset, BatchByBin("day"))[0])) == [6] * 10
+    sampler = PlanSampler(dataset, n, WeightSamples("w"), shuffle=False)
+    np.testing.assert_allclose(sampler.weights(next(iter(sampler))), df.w, atol=1e-4)
+
+
+def test_an_index_that_is_named_idx_still_aligns():
+    df = frame().rename_axis("idx")
+    dataset = block_dataset(df)
+    for labels in dataset.items.name, df.name.sample(frac=1, random_state=0), df[["a", "b", "c"]]:
+        assert plans(dataset, BalanceClasses(labels=labels)) == plans(dataset, BalanceClasses())
+
+
+def test_targets_that_the_items_do_not_follow_are_refused():
+    class OneAgainstRest(Items):
+        def __getitem__(self, i):
+            return self.x[i], (self.targets[i] == 2).long()
+
+    dl = DataLoader(OneAgainstRest(*tensors(labels=Y)), 8)
+    with pytest.raises(ValueError, match="`.targets` are not the classes"):
+        fit(BalanceClasses(), learn=make_learner(DataLoaders(dl, dl)))
+    assert RARE[fit(BalanceClasses(labels=RARE), learn=make_learner(DataLoaders(dl, dl))).rows(0)].sum() == 30

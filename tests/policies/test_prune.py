@@ -88,3 +88,10 @@ def test_bad_arguments_fail_by_the_first_batch(kwargs):
         learn.fit(4, cbs=PruneSamples(**kwargs, start=0.5))
     assert getattr(learn, "train_iter", 0) == 0
     learn.fit(1)
+
+
+def test_a_condition_that_an_unmeasured_loss_would_silence_warns(recwarn):
+    fit(PruneSamples(lambda s: s.loss < np.nanmedian(s.loss)), 1, n=100, drop_last=True)
+    assert not [w for w in recwarn if "NaN" in str(w.message)]
+    with pytest.warns(UserWarning, match="picks nothing while any loss is NaN"):
+        fit(PruneSamples(lambda s: s.loss < np.median(s.loss)), 1, n=100, drop_last=True)

@@ -95,7 +95,8 @@ def test_every_output_is_weighted_or_the_model_is_refused():
     assert torch.equal(before, parameters(learn))
     learn.model.time_first = True
     with pytest.raises(ValueError, match="batch-first"):
-        learn.fit(1, cbs=WeightSamples(np.zeros(N)))
+        learn.fit(2, cbs=WeightSamples(np.zeros(N), start=0.5))
+    assert learn.train_iter == 0
 
 
 def test_a_function_of_the_loss_gives_unmeasured_samples_weight_one():

@@ -1,9 +1,11 @@
 """A user's own policy, and its life inside a Learner."""
 
+import copy
 import pickle
 
 import numpy as np
 import pytest
+import torch
 from fastai.callback.all import (
     Callback,
     CancelBatchException,
@@ -14,7 +16,7 @@ from fastai.callback.all import (
 from fastai.learner import load_learner
 from support import N, Spy, fit, make_datasets_dls, make_dls, make_learner, tensors
 
-from fastai_dynsample import SampleByLoss, SamplePolicy, TrackSamples, WeightSamples
+from fastai_dynsample import BatchByBin, SampleByLoss, SamplePolicy, SkipEasy, TrackSamples, WeightSamples
 
 
 def test_each_hook_is_asked_once_an_epoch():
@@ -131,3 +133,31 @@ def test_an_exported_policy_says_what_it_lost():
     learn.dls = make_datasets_dls()
     with pytest.raises(ValueError, match="export, which leaves out `weights`"):
         learn.fit(1)
+
+
+def test_a_callback_that_reorders_rows_is_refused():
+    def flip(cb):
+        cb.learn.xb, cb.learn.yb = (cb.x.flip(0),), (cb.y.flip(0),)
+
+    with pytest.raises(ValueError, match="reordered the batch"):
+        make_learner().fit(1, cbs=[TrackSamples(), Callback(before_batch=flip)])
+
+
+@pytest.mark.parametrize("base, hook", [(SkipEasy, "rate"), (BatchByBin, "arrange")])
+def test_an_override_that_would_be_ignored_is_refused(base, hook):
+    with pytest.raises(TypeError, match=f"cannot override `{hook}`"):
+        type("Mine", (base,), {hook: lambda self, *args: None})
+
+
+def test_lr_find_leaves_a_users_tensors_alone():
+    policy = type("Mine", (SamplePolicy,), {"rate": lambda self, ctx: self.visits.add_(1)})()
+    policy.visits = torch.zeros(N)
+    make_learner(cbs=policy).lr_find(num_it=10, show_plot=False, suggest_funcs=None)
+    assert not policy.visits.any()
+
+
+def test_items_survive_a_copy_and_are_never_made_up():
+    fit(policy := TrackSamples(), 1)
+    assert copy.deepcopy(policy).stats.to_df().equals(policy.stats.to_df())
+    with pytest.warns(UserWarning, match="without their data"):
+        assert pickle.loads(pickle.dumps(policy)).stats.to_df()["item"].isna().all()

@@ -203,3 +203,9 @@ def test_bad_updates(name, call, message):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert run(sampler, 1) == run(sampler_for(name), 1)
+
+
+def test_leaving_each_epoch_early_without_updates_moves_on():
+    sampler = PlanSampler(DATA, 8, dyn.BalanceClasses("under"), seed=0)
+    first, second = ([batch for batch, _ in zip(sampler, range(4))] for _ in range(2))
+    assert first != second and sampler.stats.epochs == 1

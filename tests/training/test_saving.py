@@ -151,3 +151,13 @@ def test_the_version_1_fixture_loads_whole():
     assert policies[2].pruned.tolist() == list(range(51, 60)) and sampler.stats.margin[5] == pytest.approx(4.25)
     fixture_epoch(sampler)
     assert sampler.stats.last_epoch[:51].max() == 4 > sampler.stats.last_epoch[51:].max()
+
+
+def test_two_of_one_class_keep_their_own_state():
+    def pair():
+        return [dyn.PruneSamples(lambda s: s.seen > 0, patience=patience) for patience in (1, 5)]
+
+    fit(saved := pair(), 1)
+    save_sampling(saved, "state")
+    load_sampling((loaded := pair())[::-1], "state")
+    assert [len(policy.pruned) for policy in loaded] == [96, 0]
