@@ -1,0 +1,48 @@
+"""Fails if a notebook has no page in the rendered site, or if an internal link, anchor or image is broken."""
+
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
+
+
+class Page(HTMLParser):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.links: list[str] = []
+        self.anchors = {""}
+        self.has_error = False
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        values = {name: value or "" for name, value in attrs}
+        self.anchors.add(values.get("id", ""))
+        self.links += [values[name] for name in ("href", "src") if name in values]
+        self.has_error |= "cell-output-error" in values.get("class", "")
+
+
+def problems(site: Path) -> list[str]:
+    pages = {path: Page(path) for path in site.rglob("*.html")}
+    wanted = [
+        path.relative_to(NOTEBOOKS) for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
+    ]
+    found = [f"{path} has no page" for path in wanted if site / path.with_suffix(".html") not in pages]
+    for path, page in pages.items():
+        found += [f"{path.relative_to(site)} shows an error"] * page.has_error
+        for link in page.links:
+            url = urlsplit(link)
+            if url.scheme or url.netloc:
+                continue
+            base = site if url.path.startswith("/") else path.parent
+            target = (base / unquote(url.path).lstrip("/")).resolve() if url.path else path
+            if not target.exists() or (target in pages and unquote(url.fragment) not in pages[target].anchors):
+                found.append(f"{path.relative_to(site)} links to {link}")
+    return found
+
+
+if __name__ == "__main__":
+    if broken := problems(Path(sys.argv[1]).resolve()):
+        sys.exit("\n".join(["The site is broken:", *sorted(set(broken))]))
+    print("Every page is rendered, and every internal link resolves.")
