@@ -13,11 +13,11 @@ from fastai.losses import CrossEntropyLossFlat
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastai_dynsample import IndexedDL, TrackSamples
+from fastai_dynsample import IndexedDL, SkipEasy, TrackSamples
 
 from .data import Data, fashion
 from .runs import Result, Run
-from .training import LR, learner
+from .training import LR, learner, train
 
 
 def compare(stock: Callable[[], object], ours: Callable[[], object], rounds: int) -> Result:
@@ -44,15 +44,25 @@ def segmenter() -> nn.Module:
 def fit(case: str, quick: bool) -> Result:
     """A whole two-epoch fit, set-up included, with and without TrackSamples."""
     full, n = fashion(quick), 256 if quick else 2048 if case == "segmentation" else 15_000
-    train, test = (tuple(t[:size] for t in part) for part, size in ((full.train, n), (full.test, n // 6)))
+    seen, unseen = (tuple(t[:size] for t in part) for part, size in ((full.train, n), (full.test, n // 6)))
     if case == "segmentation":  # Each garment's pixels have its class, and the rest are background
-        train, test = ((x, (x[:, 0] > -0.5) * (y + 1).view(-1, 1, 1)) for x, y in (train, test))
-    learn = learner(Data(train, test), 0, loader=TfmdDL if case == "small CNN, stock loader" else None)
+        seen, unseen = ((x, (x[:, 0] > -0.5) * (y + 1).view(-1, 1, 1)) for x, y in (seen, unseen))
+    learn = learner(Data(seen, unseen), 0, loader=TfmdDL if case == "small CNN, stock loader" else None)
     if case == "segmentation":
         learn.model, learn.loss_func = segmenter(), CrossEntropyLossFlat(axis=1)
     return compare(
         lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 9
     )
+
+
+def speed_up(quick: bool) -> Result:
+    """The whole Fashion-MNIST fit with and without SkipEasy(0.5), back to back, so that both meet the same machine."""
+    epochs = 2 if quick else 12
+    train(learner(fashion(True), 0), 1, [SkipEasy()])  # Warms up
+    ours, stock, again = (
+        train(learner(fashion(quick), 0), epochs, cbs)["seconds"] for cbs in ([SkipEasy()], [], [SkipEasy()])
+    )
+    return {"stock": stock, "ours": (ours + again) / 2, "speed_up": 2 * stock / (ours + again)}
 
 
 class Pairs:
@@ -79,5 +89,6 @@ def load(case: str, quick: bool) -> Result:
 def runs(quick: bool) -> Iterator[Run]:
     for case in ("small CNN, stock loader", "small CNN, gathering loader", "segmentation"):
         yield {"task": "fit", "case": case}, partial(fit, case, quick)
+    yield {"task": "speed_up"}, partial(speed_up, quick)
     for case in ("TensorDataset, fastai", "TensorDataset, torch", "map-style, fastai", "map-style, torch", "Datasets"):
         yield {"task": "load", "case": case}, partial(load, case, quick)

@@ -435,6 +435,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_dynsample/data/targets.py'),
                                                'fastai_dynsample.data.targets.rows_of': ( 'data/targets.html#rows_of',
                                                                                           'fastai_dynsample/data/targets.py'),
+                                               'fastai_dynsample.data.targets.some_labels': ( 'data/targets.html#some_labels',
+                                                                                              'fastai_dynsample/data/targets.py'),
                                                'fastai_dynsample.data.targets.stored_targets': ( 'data/targets.html#stored_targets',
                                                                                                  'fastai_dynsample/data/targets.py'),
                                                'fastai_dynsample.data.targets.table_columns': ( 'data/targets.html#table_columns',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/demo.ipynb #2428fa32
+# %% ../nbs/demo.ipynb #86ed9861
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from fastai_dynsample.policies.track import TrackSamples
 from fastai_dynsample.policies.weight import WeightSamples
 from fastai_dynsample.report.audit import label_issues
 
-# %% ../nbs/demo.ipynb #e925fa6c
+# %% ../nbs/demo.ipynb #b10090b1
 _EPOCHS = 6
 
 
@@ -95,6 +95,6 @@ def main() -> None:
     print(f"\nThe {len(top)} most suspect labels hold {top.planted.sum()} of the {len(planted)} that were planted")
     print(top.round(2))
 
-# %% ../nbs/demo.ipynb #86ed9861
+# %% ../nbs/demo.ipynb #ab1ba3cb
 if __name__ == "__main__":
     main()

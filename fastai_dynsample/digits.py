@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain_log', 'digit_labels', 'digits_dls', 'digits_learner']
 
-# %% ../nbs/digits.ipynb #a4c243f1
+# %% ../nbs/digits.ipynb #83482c04
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +24,7 @@ from torch import nn
 
 from fastai_dynsample.core.checks import Array
 
-# %% ../nbs/digits.ipynb #6c23de85
+# %% ../nbs/digits.ipynb #dcc553d0
 def _print_row(cells: Sequence[Any]) -> None:
     print("".join(f"{cell:>12.4f}" if isinstance(cell, float) else f"{cell!s:>12}" for cell in cells))
 
@@ -37,7 +37,7 @@ class _Header(Callback):
     def before_fit(self) -> None:
         self.learn.logger(self.learn.recorder.metric_names)
 
-# %% ../nbs/digits.ipynb #83482c04
+# %% ../nbs/digits.ipynb #ea0a670c
 def plain_log(
     learn: Any,  # A Learner
 ) -> Any:

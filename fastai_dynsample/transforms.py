@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SampleTransform', 'AugmentIf']
 
-# %% ../nbs/transforms.ipynb #c7af0d8a
+# %% ../nbs/transforms.ipynb #286207ac
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ from fastai_dynsample.core.checks import Array, mask
 from fastai_dynsample.core.stats import SampleStats, stand_in
 from fastai_dynsample.data.loader import training_batch
 
-# %% ../nbs/transforms.ipynb #f493daa9
+# %% ../nbs/transforms.ipynb #8a535f1c
 _NORMALIZE_ORDER = 99
 
 
@@ -33,7 +33,7 @@ def _learner_is_training() -> bool:
         frame = frame.f_back
     return False
 
-# %% ../nbs/transforms.ipynb #286207ac
+# %% ../nbs/transforms.ipynb #64083c1d
 class SampleTransform(Transform):
     "A base class. In `encodes`, `self.idx` holds the batch's indices and `self.stats` the `SampleStats`."
 
@@ -75,7 +75,7 @@ class SampleTransform(Transform):
     def _transform(self, b: Any, **kwargs: Any) -> Any:
         return super().__call__(b, split_idx=0, **kwargs)
 
-# %% ../nbs/transforms.ipynb #8a535f1c
+# %% ../nbs/transforms.ipynb #7f01f27b
 class AugmentIf(SampleTransform):
     "Applies `tfms` to the rows that `when(stats)` picks, and leaves the others untouched."
 

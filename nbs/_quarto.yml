@@ -1,11 +1,16 @@
 project:
   type: website
 
+filters: [tidy.lua]
+
 format:
   html:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 950px
 
 website:
   navbar:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/arrange.ipynb #f586eea6
+# %% ../../nbs/core/arrange.ipynb #33d581e9
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import ranges, sort_by, stable_order, starts_of
 from fastai_dynsample.core.plan import Plan
 
-# %% ../../nbs/core/arrange.ipynb #e272abec
+# %% ../../nbs/core/arrange.ipynb #aa7c5ad1
 @dataclass(frozen=True, eq=False)
 class Layout:
     "What the user's loader asks of its batches."
@@ -62,7 +62,7 @@ def cut(idx: Array, layout: Layout) -> Plan:
     tail = (rest + np.arange(layout.world)[::-1]) // layout.world
     return Plan.of(idx, np.concatenate([np.full(steps * layout.world, layout.bs), tail[tail > 0]]), least)
 
-# %% ../../nbs/core/arrange.ipynb #66bf5bff
+# %% ../../nbs/core/arrange.ipynb #e1d0cd60
 def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Array:
     "`drawn`, which goes class by class, with each class spread evenly and kept in its order."
     ticks = 2 ** min(40, 63 - int(drawn.max(initial=0)).bit_length())
@@ -71,7 +71,7 @@ def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Ar
     times *= np.repeat(ticks / np.maximum(quotas, 1), quotas)
     return sort_by(times.astype(np.int64), drawn)
 
-# %% ../../nbs/core/arrange.ipynb #1446753b
+# %% ../../nbs/core/arrange.ipynb #b2902b80
 _SORTED_BATCHES = 50
 
 

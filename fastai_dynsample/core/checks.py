@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/checks.ipynb #95167cd6
+# %% ../../nbs/core/checks.ipynb #f93c05b1
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# %% ../../nbs/core/checks.ipynb #4245c123
+# %% ../../nbs/core/checks.ipynb #59fd849d
 Array = NDArray[Any]
 
 
@@ -48,7 +48,7 @@ def function(name: str, value: object) -> None:
     if value is not None and not callable(value):
         raise TypeError(f"`{name}` must be a function, got a value of type {type(value).__name__}.")
 
-# %% ../../nbs/core/checks.ipynb #f93c05b1
+# %% ../../nbs/core/checks.ipynb #78ad13c3
 def as_array(value: Any) -> Array:
     "`value` as a NumPy array. A tensor comes to the host, and a Series indexed by `idx` is put in that order."
     if hasattr(type(value), "detach"):

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/draws.ipynb #9fcf4fcd
+# %% ../../nbs/core/draws.ipynb #e2d14641
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import pick, ranges, sort_by, starts_of
 
-# %% ../../nbs/core/draws.ipynb #e2d14641
+# %% ../../nbs/core/draws.ipynb #8f134767
 def draw_by_rate(rate: Array, pool: Array, codes: Array | None, rng: np.random.Generator) -> Array:
     "Samples drawn `rate` times on average, with the repeats of a sample side by side."
     line = sort_by(None if codes is None else pick(codes, pool), pool, rng)
@@ -67,7 +67,7 @@ def draw_by_claim(
     sure[line[ranges(starts_of(sizes), extra)]] += 1
     return np.repeat(pool, sure) if codes is None else np.repeat(pool[line], sure[line])
 
-# %% ../../nbs/core/draws.ipynb #dbc6615f
+# %% ../../nbs/core/draws.ipynb #234b1803
 _MOST_AHEAD = 3
 
 
@@ -93,7 +93,7 @@ def advance_turns(turns: Array, drawn: Array, pool: Array, codes: Array) -> Arra
     ahead -= least[codes]
     return np.clip(ahead, 0, _MOST_AHEAD).astype(np.uint8)
 
-# %% ../../nbs/core/draws.ipynb #a2994c29
+# %% ../../nbs/core/draws.ipynb #41e6c48f
 def _compose(moves: Array) -> Array:
     "Row `r` is row `r - 1` of the result, rearranged by `moves[r]`."
     if len(moves) > 1:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/labels.ipynb #c6d5a037
+# %% ../../nbs/core/labels.ipynb #d2d01f61
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import pandas as pd
 from fastai_dynsample.core.checks import Array, where
 from fastai_dynsample.core.order import pick
 
-# %% ../../nbs/core/labels.ipynb #2c4bbf37
+# %% ../../nbs/core/labels.ipynb #a2c91364
 @dataclass(frozen=True, eq=False)
 class Classes:
     "One class a sample. Classes are numbered as they first appear, so no plan depends on how they are spelled."

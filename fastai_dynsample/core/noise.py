@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/noise.ipynb #51fdf96b
+# %% ../../nbs/core/noise.ipynb #0a82f758
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import pick, ranges
 from fastai_dynsample.core.stats import SampleStats
 
-# %% ../../nbs/core/noise.ipynb #74771f39
+# %% ../../nbs/core/noise.ipynb #3d3c1a34
 _LEAST_VISITS = 2
 _APART, _APART_ALONE, _LARGE_GROUP = 3.4, 4.0, 100  # Distances between the groups, in standard deviations
 _OUTLIER, _OUTLIER_MARGIN = 4.0, -1.5

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/order.ipynb #33fcfbe4
+# %% ../../nbs/core/order.ipynb #b0871c17
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
 
-# %% ../../nbs/core/order.ipynb #59043940
+# %% ../../nbs/core/order.ipynb #750b03f7
 _TIE_BITS = 20  # The fewest random bits that may break ties
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/plan.ipynb #f9fc221a
+# %% ../../nbs/core/plan.ipynb #862362d9
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from fastai_dynsample.core.checks import Array, as_array, indices
 from fastai_dynsample.core.order import ranges, stable_order, starts_of
 
-# %% ../../nbs/core/plan.ipynb #4ef1796b
+# %% ../../nbs/core/plan.ipynb #68997e51
 @dataclass(frozen=True, eq=False)
 class Plan:
     "The batches of one epoch. With several ranks, batch `step * world + rank` is that rank's at that step."
@@ -79,7 +79,7 @@ class Plan:
         "With every batch padded to at least `width` rows."
         return replace(self, widths=np.maximum(self.widths, width))
 
-# %% ../../nbs/core/plan.ipynb #68997e51
+# %% ../../nbs/core/plan.ipynb #798a526c
 def deal(plan: Plan, world: int) -> Plan:
     "`plan` in steps of `world` batches that share a size and a bin."
     if world == 1 or not plan.steps:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/quotas.ipynb #42c38fa2
+# %% ../../nbs/core/quotas.ipynb #5ecbd5a2
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
 
-# %% ../../nbs/core/quotas.ipynb #21be733f
+# %% ../../nbs/core/quotas.ipynb #c65d9d80
 def apportion(shares: Array, total: int, rng: np.random.Generator) -> Array:
     "Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."
     if not total:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SampleStats']
 
-# %% ../../nbs/core/stats.ipynb #562defa0
+# %% ../../nbs/core/stats.ipynb #d88bf4c2
 import copy
 import warnings
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.core.order import ranges, stable_order
 
-# %% ../../nbs/core/stats.ipynb #7ba45e79
+# %% ../../nbs/core/stats.ipynb #2b2c038d
 @dataclass(eq=False)
 class Visits:
     "The real rows of one epoch, from all ranks, in the order in which they trained."
@@ -73,7 +73,7 @@ class _Field:
             return stats._arrays[self.name]
         return stats._peek(self.name)
 
-# %% ../../nbs/core/stats.ipynb #d88bf4c2
+# %% ../../nbs/core/stats.ipynb #81b343ff
 class SampleStats:
     "Per-sample records of training, as NumPy arrays by `idx`. Their size does not grow with the epochs."
 
@@ -152,7 +152,7 @@ class SampleStats:
             self._arrays[name] = np.full(self.n, BLANKS[name])
         return self._arrays[name]
 
-# %% ../../nbs/core/stats.ipynb #2b2c038d
+# %% ../../nbs/core/stats.ipynb #b7f21933
 _CHUNK = 1 << 16  # Visits merged at a time, which bounds the temporary arrays
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/catalog.ipynb #51ad8812
+# %% ../../nbs/data/catalog.ipynb #a6b243ec
 import hashlib
 import warnings
 from contextlib import suppress
@@ -26,12 +26,13 @@ from fastai_dynsample.data.targets import (
     column,
     loaded_targets,
     rows_of,
+    some_labels,
     stored_targets,
     table_columns,
     vocab_of,
 )
 
-# %% ../../nbs/data/catalog.ipynb #a1645d6a
+# %% ../../nbs/data/catalog.ipynb #e0245ad5
 def _ascending(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all())
 
@@ -124,6 +125,8 @@ class Catalog:
                 parts += [as_array(t[:: max(1, len(t) // 32)]).astype(np.float16) for t in self._root.tensors]
         elif self.dataset is not None and self.stored is not None:
             parts.append(np.array([str(value) for value in self.stored.values[some]]))
+        if is_a(self.dataset, "Datasets") and self.vocab is not None:
+            parts.append(np.array(some_labels(self.dataset, range(0, self.n, max(1, self.n // 32)))))
         return hashlib.sha256(b"|".join(part.tobytes() for part in parts if part is not None)).hexdigest()[:32]
 
     @cached_property

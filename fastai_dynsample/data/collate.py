@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/collate.ipynb #6e8e18e3
+# %% ../../nbs/data/collate.ipynb #162ae511
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from operator import is_
@@ -19,7 +19,7 @@ from torch.utils import data as tud
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.source import author, borrowed_rng
 
-# %% ../../nbs/data/collate.ipynb #c92b5c88
+# %% ../../nbs/data/collate.ipynb #5c51a881
 Collate = Callable[
     [list[Any]], tuple[Array | None, Any]
 ]  # Gives which item each row is (None if in order), and the batch
@@ -99,7 +99,7 @@ def check_rows(batch: Any, n: int) -> None:
             f"A batch of {n} samples came out with shapes {sizes}, so its rows cannot be traced to indices. {_REMEDY}"
         )
 
-# %% ../../nbs/data/collate.ipynb #162ae511
+# %% ../../nbs/data/collate.ipynb #3925dfef
 def _rows_by_item(collate: Collate, items: list[Any], order: Array) -> list[dict[int, bytes]]:
     "For each batch-first part of the batch of `items[order]`, the row that is said to be each item."
     traced, batch = collate([deepcopy(items[i]) for i in order])
@@ -134,7 +134,7 @@ def probe(collate: Collate, load: Callable[[], list[Any]]) -> None:
                     f"traced to indices. {_REMEDY}"
                 )
 
-# %% ../../nbs/data/collate.ipynb #3925dfef
+# %% ../../nbs/data/collate.ipynb #f0d83731
 def is_plain(dataset: Any, cls: Any) -> bool:
     "Is `dataset` a `cls` that gets its items as `cls` does?"
     return isinstance(dataset, cls) and type(dataset).__getitem__ is cls.__getitem__

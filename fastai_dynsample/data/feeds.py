@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/feeds.ipynb #8dd5058b
+# %% ../../nbs/data/feeds.ipynb #b9a0b1df
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.data.collate import WholeBatches, collate_fastai, collate_torch, is_noop, probe
 from fastai_dynsample.data.source import author, borrowed_rng
 
-# %% ../../nbs/data/feeds.ipynb #11a1eca3
+# %% ../../nbs/data/feeds.ipynb #d3e237da
 @dataclass(eq=False)
 class Rows:
     "Which samples the rows of a batch are."
@@ -51,7 +51,7 @@ class Rows:
             gain *= mean / gain.mean() if gain.any() else 0  # The batch weighs what it was planned to
         return Rows(self.idx[order], real, gain)
 
-# %% ../../nbs/data/feeds.ipynb #b9a0b1df
+# %% ../../nbs/data/feeds.ipynb #a11ba43d
 class FastaiFeed(DataLoader):
     "One pass over a fastai loader, with a batch as the unit of work. Gives `(rows, batch)` before `after_batch`."
 
@@ -176,7 +176,7 @@ class FastaiFeed(DataLoader):
                 return self._refill(Rows(np.array([i])).take(np.zeros(width, np.int64), padding=width))
         raise ValueError("The loader skipped every item of the epoch.")
 
-# %% ../../nbs/data/feeds.ipynb #d3e237da
+# %% ../../nbs/data/feeds.ipynb #d201ae54
 class _Sender:
     "A batch sampler that remembers what it sent, for the batches come back in that order."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IndexedDL']
 
-# %% ../../nbs/data/loader.ipynb #fd7067cb
+# %% ../../nbs/data/loader.ipynb #b2055d69
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -22,7 +22,7 @@ from fastai_dynsample.data.collate import check_rows
 from fastai_dynsample.data.feeds import FastaiFeed, Rows, TorchFeed
 from fastai_dynsample.data.source import borrowed_rng, read_loader
 
-# %% ../../nbs/data/loader.ipynb #939b669d
+# %% ../../nbs/data/loader.ipynb #b4d86a6d
 _PROBE_SIZE = 16
 
 # The indices and stats of the training batch that is passing through `after_batch`.
@@ -33,7 +33,7 @@ def _forwarded(name: str) -> Any:
     "An attribute that lives on the wrapped loader."
     return property(lambda self: getattr(self.dl, name), lambda self, value: setattr(self.dl, name, value))
 
-# %% ../../nbs/data/loader.ipynb #b2055d69
+# %% ../../nbs/data/loader.ipynb #e1cbd66a
 class IndexedDL(DataLoader):
     "Yields `(idx, *batch)` from `dl`, where `idx` is an int64 CPU tensor of positions in `dl.dataset`."
 

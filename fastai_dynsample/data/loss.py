@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UnreducedLoss']
 
-# %% ../../nbs/data/loss.ipynb #fa00fdc5
+# %% ../../nbs/data/loss.ipynb #1d4f6cfb
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -20,7 +20,7 @@ from fastai_dynsample.core.checks import function
 from fastai_dynsample.data.collate import leaves
 from fastai_dynsample.data.source import borrowed_rng
 
-# %% ../../nbs/data/loss.ipynb #e459262b
+# %% ../../nbs/data/loss.ipynb #78b75b92
 class NoSampleLoss(ValueError):
     "The loss has no value for a single sample."
 
@@ -68,7 +68,7 @@ def is_cross_entropy(loss_func: Any) -> bool:
     inner = inner_loss(loss_func)
     return isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) or inner in (F.cross_entropy, F.nll_loss)
 
-# %% ../../nbs/data/loss.ipynb #78b75b92
+# %% ../../nbs/data/loss.ipynb #2cf87858
 _TRIAL_ROWS = 16
 
 
@@ -242,7 +242,7 @@ def _accounts_for(rows: Tensor, whole: float) -> bool:
         return min(abs(whole - high), abs(whole - total)) <= slack
     return min(low, total) - slack <= whole <= max(high, total) + slack
 
-# %% ../../nbs/data/loss.ipynb #f5d178f3
+# %% ../../nbs/data/loss.ipynb #751037c7
 class UnreducedLoss(nn.Module):
     "Gives what `loss_func` gives, and leaves each sample's loss in `.losses`, detached, of shape `(bs,)`."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/scores.ipynb #a0c79608
+# %% ../../nbs/data/scores.ipynb #26b48458
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.loss import inner_loss, is_cross_entropy
 
-# %% ../../nbs/data/scores.ipynb #c70cdd78
+# %% ../../nbs/data/scores.ipynb #75bcc701
 def _is_binary_entropy(logits: Tensor, target: Tensor, losses: Tensor) -> bool:
     "Are `losses` the binary cross-entropy of `logits`, up to a weight for each class?"
     ratio = losses / F.binary_cross_entropy_with_logits(logits, target, reduction="none")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/source.ipynb #154e10f9
+# %% ../../nbs/data/source.ipynb #ff64983a
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from torch.utils import data as tud
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, indices
 
-# %% ../../nbs/data/source.ipynb #559a1229
+# %% ../../nbs/data/source.ipynb #3c924eec
 def is_a(obj: object, *names: str) -> bool:
     "Is `obj` one of these fastai classes? Importing them to ask would patch fastai and load every application."
     return any(cls.__name__ in names and cls.__module__.startswith("fastai.") for cls in type(obj).__mro__)
@@ -47,7 +47,7 @@ def borrowed_rng() -> Iterator[None]:
         np.random.set_state(numpy)
         torch.set_rng_state(tensors)
 
-# %% ../../nbs/data/source.ipynb #ff64983a
+# %% ../../nbs/data/source.ipynb #e32de509
 @dataclass(frozen=True, eq=False)
 class Source:
     "A map-style loader, as the planner sees it."

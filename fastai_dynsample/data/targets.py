@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/targets.ipynb #47f716f0
+# %% ../../nbs/data/targets.ipynb #297f8034
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.collate import is_plain, unwrap_subsets
 from fastai_dynsample.data.source import borrowed_rng, is_a
 
-# %% ../../nbs/data/targets.ipynb #739d4561
+# %% ../../nbs/data/targets.ipynb #e2116ff5
 @dataclass(frozen=True, eq=False)
 class Targets:
     "A target for each sample, as the model is given it."
@@ -122,6 +123,16 @@ def vocab_of(dataset: Any) -> list[Any] | None:
         return None if (tl := _label_list(dataset)) is None else _vocab(tl.fs)
     classes = getattr(dataset, "__dict__", {}).get("classes")
     return classes if isinstance(classes, list) and getattr(dataset, "target_transform", None) is None else None
+
+
+def some_labels(dataset: Any, idx: Iterable[int]) -> list[str]:
+    "A few labels of a `Datasets`, as text. One that the vocab lacks is left for the loader to report."
+    tl, found = _label_list(dataset), []
+    with borrowed_rng(), dataset.set_split_idx(1):
+        for i in idx:
+            with suppress(KeyError, SkipItemException):
+                found.append(str(_cell(tl[i])))
+    return found
 
 
 def _from_list(tl: Any) -> Any:

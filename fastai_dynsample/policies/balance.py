@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BalanceClasses']
 
-# %% ../../nbs/policies/balance.ipynb #9a0f7962
+# %% ../../nbs/policies/balance.ipynb #26c7d989
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +20,7 @@ from fastai_dynsample.core.quotas import apportion, balanced_sizes, repeat_sizes
 from fastai_dynsample.policies.classwise import Classwise
 from fastai_dynsample.training.rule import Context, Resize, Share
 
-# %% ../../nbs/policies/balance.ipynb #67c85762
+# %% ../../nbs/policies/balance.ipynb #94c40fe3
 class BalanceClasses(Classwise):
     "Gives rare classes a larger share of each epoch."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BatchByBin']
 
-# %% ../../nbs/policies/bins.ipynb #1edeae0a
+# %% ../../nbs/policies/bins.ipynb #f400701a
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -21,7 +21,7 @@ from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context
 
-# %% ../../nbs/policies/bins.ipynb #27e2a2de
+# %% ../../nbs/policies/bins.ipynb #f7ab0b65
 class BatchByBin(SamplePolicy):
     "Trains bin by bin."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SampleByLoss']
 
-# %% ../../nbs/policies/by_loss.ipynb #f9ae9210
+# %% ../../nbs/policies/by_loss.ipynb #08a6ac30
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +16,7 @@ from fastai_dynsample.core.order import pick, rank_share
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome
 
-# %% ../../nbs/policies/by_loss.ipynb #66656f56
+# %% ../../nbs/policies/by_loss.ipynb #78bd349b
 class SampleByLoss(SamplePolicy):
     "Draws hard samples more often than easy ones."
 

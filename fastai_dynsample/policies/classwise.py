@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/policies/classwise.ipynb #dbcbf101
+# %% ../../nbs/policies/classwise.ipynb #8f2ae9eb
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastai_dynsample.core.labels import Classes
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome, Share, Sharer
 
-# %% ../../nbs/policies/classwise.ipynb #a7cad70f
+# %% ../../nbs/policies/classwise.ipynb #1497b859
 class Classwise(Sharer, SamplePolicy):
     "A policy whose `_setup` finds `_classes`, and whose `_share` gives each a quota."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CycleClasses']
 
-# %% ../../nbs/policies/cycle.ipynb #18f13726
+# %% ../../nbs/policies/cycle.ipynb #d8632308
 import warnings
 from typing import Any
 
@@ -19,7 +19,7 @@ from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.policies.classwise import Classwise
 from fastai_dynsample.training.rule import Context, Outcome, Resize, Share
 
-# %% ../../nbs/policies/cycle.ipynb #7329c683
+# %% ../../nbs/policies/cycle.ipynb #aecb0f03
 class CycleClasses(Classwise):
     "Makes every batch of a few classes, with as many samples of each."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SkipEasy']
 
-# %% ../../nbs/policies/easy.ipynb #830a4aac
+# %% ../../nbs/policies/easy.ipynb #9873f3f3
 import math
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome, Share
 
-# %% ../../nbs/policies/easy.ipynb #657a8693
+# %% ../../nbs/policies/easy.ipynb #97fd126b
 _MEMORY = 0.25  # The weight of a sample's earlier losses in its smoothed loss
 _FLOOR = 1 / 6  # The share of the budget that is spread evenly
 _MOST_VISITS = 3  # In an epoch
@@ -54,7 +54,7 @@ def _correction(rate: Array, drawn: Array, share: Share) -> Array:
         weights /= per_row(np.where(means > 0, means, 1).astype(np.float32), share.codes)
     return weights
 
-# %% ../../nbs/policies/easy.ipynb #9873f3f3
+# %% ../../nbs/policies/easy.ipynb #01d603a8
 class SkipEasy(SamplePolicy):
     "Trains on `budget` of the samples, favouring those not yet learned."
 

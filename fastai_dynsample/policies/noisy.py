@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SkipNoisy']
 
-# %% ../../nbs/policies/noisy.ipynb #9f3e48af
+# %% ../../nbs/policies/noisy.ipynb #740f87b9
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
@@ -13,12 +13,12 @@ from fastai_dynsample.core.noise import find_issues
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome
 
-# %% ../../nbs/policies/noisy.ipynb #dfbde0fc
+# %% ../../nbs/policies/noisy.ipynb #e3f08eab
 _WARM_UP = 0.25  # The share of a fit that passes before the first suspects are named
 _RESCORE_EVERY = 3  # In epochs
 _BORDERLINE = 0.3  # The share of suspects, nearest the cut-off, that is rescored in every epoch
 
-# %% ../../nbs/policies/noisy.ipynb #740f87b9
+# %% ../../nbs/policies/noisy.ipynb #4c664edd
 class SkipNoisy(SamplePolicy):
     "Leaves out samples whose labels look wrong. `.suspects` holds their sorted indices."
 

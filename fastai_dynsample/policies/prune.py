@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PruneSamples']
 
-# %% ../../nbs/policies/prune.ipynb #6b98678b
+# %% ../../nbs/policies/prune.ipynb #1ed3f1a4
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from fastai_dynsample.core.stats import SampleStats, stand_in
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome
 
-# %% ../../nbs/policies/prune.ipynb #fced65a6
+# %% ../../nbs/policies/prune.ipynb #2fd3c738
 class PruneSamples(SamplePolicy):
     "Drops samples from later epochs."
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['TrackSamples']
 
-# %% ../../nbs/policies/track.ipynb #b858da0a
+# %% ../../nbs/policies/track.ipynb #d97239e6
 from fastai_dynsample.training.policy import SamplePolicy
 
-# %% ../../nbs/policies/track.ipynb #6fd1904b
+# %% ../../nbs/policies/track.ipynb #a8bc338b
 class TrackSamples(SamplePolicy):
     "Fills `.stats`."
 

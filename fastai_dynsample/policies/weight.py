@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WeightSamples']
 
-# %% ../../nbs/policies/weight.ipynb #c5c54b34
+# %% ../../nbs/policies/weight.ipynb #adf32bc9
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastai_dynsample.core.stats import stand_in
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context
 
-# %% ../../nbs/policies/weight.ipynb #8b24cfae
+# %% ../../nbs/policies/weight.ipynb #401ac1c7
 class WeightSamples(SamplePolicy):
     "Weighs each sample's loss."
 

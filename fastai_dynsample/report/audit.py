@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['label_issues']
 
-# %% ../../nbs/report/audit.ipynb #b0c84a4b
+# %% ../../nbs/report/audit.ipynb #4a1716ad
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastai_dynsample.core.noise import find_issues
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.training.policy import SamplePolicy
 
-# %% ../../nbs/report/audit.ipynb #31862936
+# %% ../../nbs/report/audit.ipynb #206fb0e8
 def stats_of(source: Any, what: str, classified: bool = False) -> SampleStats:
     "The stats of a policy, or stats themselves, if they hold what `what` needs."
     stats = source.stats if isinstance(source, SamplePolicy) else source
@@ -35,7 +35,7 @@ def stats_of(source: Any, what: str, classified: bool = False) -> SampleStats:
         )
     return stats
 
-# %% ../../nbs/report/audit.ipynb #4a1716ad
+# %% ../../nbs/report/audit.ipynb #07a5b8e4
 def label_issues(
     stats: SampleStats,  # From a fit for single-label classification
 ) -> pd.DataFrame:

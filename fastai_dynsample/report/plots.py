@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_data_map', 'plot_sampling', 'plot_batches']
 
-# %% ../../nbs/report/plots.ipynb #19f91a14
+# %% ../../nbs/report/plots.ipynb #56be245c
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +24,7 @@ from fastai_dynsample.training.driver import TrainingData
 from fastai_dynsample.training.planner import Planner
 from fastai_dynsample.training.rule import Sharer, rules_in
 
-# %% ../../nbs/report/plots.ipynb #81b38cf3
+# %% ../../nbs/report/plots.ipynb #5c566f30
 _MOST_POINTS = 5000
 _MOST_COLOURS = 10
 Size = tuple[float, float] | None
@@ -61,7 +61,7 @@ def _stacked_bars(ax: Axes, counts: Array, names: Sequence[Any]) -> None:
     if len(names) > 1:
         ax.legend(title="class", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False, reverse=True)
 
-# %% ../../nbs/report/plots.ipynb #56be245c
+# %% ../../nbs/report/plots.ipynb #1283a79a
 def plot_data_map(
     stats: SampleStats,  # From a fit for single-label classification
     ax: Axes | None = None,  # Where to draw

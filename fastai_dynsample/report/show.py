@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_samples']
 
-# %% ../../nbs/report/show.ipynb #1e859a5b
+# %% ../../nbs/report/show.ipynb #1ed08bb1
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +23,7 @@ from fastai_dynsample.data.source import borrowed_rng, is_a
 from fastai_dynsample.policies.prune import PruneSamples
 from fastai_dynsample.report.audit import label_issues, stats_of
 
-# %% ../../nbs/report/show.ipynb #cd59bdbf
+# %% ../../nbs/report/show.ipynb #a6077914
 def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
     if not isinstance(which, str):
         return indices("which", which, stats.n)
@@ -73,7 +73,7 @@ def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize:
     for axis in axes:
         axis.axis("off")
 
-# %% ../../nbs/report/show.ipynb #1ed08bb1
+# %% ../../nbs/report/show.ipynb #ad4e317b
 def show_samples(
     source: Any,  # A policy, or its `.stats`
     which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect', or some indices
@@ -106,7 +106,7 @@ def show_samples(
         shown = pd.DataFrame([_row(parts) for parts in inputs])
     return pd.concat([shown.set_axis(notes.index), notes], axis=1)
 
-# %% ../../nbs/report/show.ipynb #a6077914
+# %% ../../nbs/report/show.ipynb #bffb874a
 def _row(parts: Sequence[Any]) -> pd.Series:
     "The inputs of an item as a table row, where each knows how to show itself."
     row = pd.Series(dtype=object)

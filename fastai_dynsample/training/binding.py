@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/binding.ipynb #755af08e
+# %% ../../nbs/training/binding.ipynb #1868eaf4
 import hashlib
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -16,7 +16,7 @@ from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.training.rule import Rule, Shared, Sharer
 
-# %% ../../nbs/training/binding.ipynb #442f002b
+# %% ../../nbs/training/binding.ipynb #61e65984
 _ROLES: dict[str, Callable[[Rule], bool]] = {
     "set each class's share of the epoch": lambda rule: isinstance(rule, Sharer),
     "arrange the batches": lambda rule: rule._arranges,

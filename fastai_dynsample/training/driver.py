@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/driver.ipynb #a3eb73a3
+# %% ../../nbs/training/driver.ipynb #4dfae03f
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,7 +31,7 @@ from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.rule import Rule
 from fastai_dynsample.training.step import Gauge, check_order, real_loss, weigh
 
-# %% ../../nbs/training/driver.ipynb #49d12fb9
+# %% ../../nbs/training/driver.ipynb #0d66126a
 @dataclass(frozen=True, eq=False)
 class TrainingData:
     "The user's own training loader, from under any distributed wrapping, and what is known of it."
@@ -109,7 +109,7 @@ class _Column:
         if len(names) > self.place and names[self.place] == "samples":
             names.pop(self.place)
 
-# %% ../../nbs/training/driver.ipynb #4dfae03f
+# %% ../../nbs/training/driver.ipynb #6ef307e0
 class Driver:
     "Handles a fit's events on behalf of its policies."
 
@@ -174,9 +174,11 @@ class Driver:
             return
         trainer = next((cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")), None)
         loaders = trainer.old_dls if trainer else [learn.dl, *getattr(learn.dls, "loaders", ())[1:]]
-        if list(map(id, self.made_for)) != list(map(id, [loaders[0], *rules])):
+        dl = loaders[0]
+        now = [dl, *rules, *(getattr(dl, name, None) for name in ("bs", "shuffle", "drop_last", "n"))]
+        if now != self.made_for:  # A callback may change the loader between epochs
             self._set_up(rules, loaders)
-            self.made_for = [loaders[0], *rules]
+            self.made_for = now
         self.planner.share_edits(self.ranks)
         require_one_plan([checksum for (checksum,) in self.ranks.together(self._plan)])
         plan, length = self.epoch.plan, len(learn.dl)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/ledger.ipynb #802b0782
+# %% ../../nbs/training/ledger.ipynb #59403bd7
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +22,7 @@ from fastai_dynsample.data.scores import Scorer
 from fastai_dynsample.training.planner import Epoch, Planner, require_one_plan
 from fastai_dynsample.training.ranks import Ranks, require_equal
 
-# %% ../../nbs/training/ledger.ipynb #efe9f81b
+# %% ../../nbs/training/ledger.ipynb #f00a15e4
 _BLOCK_BATCHES, _BLOCK_VALUES = 256, 1 << 22
 
 

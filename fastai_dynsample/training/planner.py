@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/planner.ipynb #85b3d85c
+# %% ../../nbs/training/planner.ipynb #9a90e12b
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from fastai_dynsample.training.binding import bind, digest, in_order
 from fastai_dynsample.training.ranks import Ranks, require_equal
 from fastai_dynsample.training.rule import Context, NoPolicy, Outcome, Rule, Shared, Sharer
 
-# %% ../../nbs/training/planner.ipynb #634d6c37
+# %% ../../nbs/training/planner.ipynb #fa037786
 _MOST_CLASSES_RECORDED = 1000
 
 

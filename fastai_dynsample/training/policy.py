@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SamplePolicy']
 
-# %% ../../nbs/training/policy.ipynb #ad91e940
+# %% ../../nbs/training/policy.ipynb #543aaf0b
 import copy
 from typing import Any, Self
 
@@ -17,14 +17,14 @@ from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.driver import Driver, hide_indices
 from fastai_dynsample.training.rule import Rule
 
-# %% ../../nbs/training/policy.ipynb #a34563df
+# %% ../../nbs/training/policy.ipynb #c77c6755
 def _is_small(value: Any) -> bool:
     "Is it a plain setting, such as a number or a few column names, that holds nothing about samples?"
     if isinstance(value, list | tuple):
         return len(value) <= 16 and all(isinstance(part, str) for part in value)
     return value is None or isinstance(value, bool | int | float | str)
 
-# %% ../../nbs/training/policy.ipynb #543aaf0b
+# %% ../../nbs/training/policy.ipynb #4f1187ab
 class SamplePolicy(Rule, Callback):
     "Decides, before each epoch, which samples train, how often, with what weight and in which batches."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/ranks.ipynb #bff355ea
+# %% ../../nbs/training/ranks.ipynb #fc79ad70
 import builtins
 import io
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
 
-# %% ../../nbs/training/ranks.ipynb #22149f67
+# %% ../../nbs/training/ranks.ipynb #7b6b6bb5
 def _all_gather(tensor: Tensor) -> list[Tensor]:
     devices = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]  # Such as "cpu:gloo,cuda:nccl"
     tensor = tensor if "cpu" in devices else tensor.to(devices[0])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/rule.ipynb #17fe8918
+# %% ../../nbs/training/rule.ipynb #b31d4b70
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import SampleStats, Visits
 from fastai_dynsample.data.catalog import Catalog
 
-# %% ../../nbs/training/rule.ipynb #3bd1005f
+# %% ../../nbs/training/rule.ipynb #0a57ef93
 @dataclass(eq=False)
 class Shared:
     "The state that the policies of a fit have in common."
@@ -136,7 +136,7 @@ class Outcome:
             found[self.visits.idx if (finite := np.isfinite(loss)).all() else self.visits.idx[finite]] = True
         return np.flatnonzero(found)
 
-# %% ../../nbs/training/rule.ipynb #b31d4b70
+# %% ../../nbs/training/rule.ipynb #44622c87
 class Rule:
     "The hooks and the state of a strategy."
 

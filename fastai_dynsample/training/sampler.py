@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IndexedDataset', 'PlanSampler']
 
-# %% ../../nbs/training/sampler.ipynb #ef4c19a5
+# %% ../../nbs/training/sampler.ipynb #dd22813e
 import json
 import multiprocessing
 import sys
@@ -35,7 +35,7 @@ from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.rule import NoPolicy, Rule, Sharer
 from fastai_dynsample.training.saving import restore, snapshot
 
-# %% ../../nbs/training/sampler.ipynb #7cc19a39
+# %% ../../nbs/training/sampler.ipynb #ad7cc1ca
 class IndexedDataset(tud.Dataset[Any]):
     "Gives `(idx, *item)` for each item of `ds`."
 
@@ -53,7 +53,7 @@ class IndexedDataset(tud.Dataset[Any]):
         item = self.ds[idx]
         return (idx, *item) if isinstance(item, tuple | list) else (idx, item)
 
-# %% ../../nbs/training/sampler.ipynb #dd22813e
+# %% ../../nbs/training/sampler.ipynb #6c578ed9
 def _find_ranks(rank: int | None, world_size: int | None, gather: Callable[[Tensor], Any] | None) -> Ranks:
     function("gather", gather)
     ranks = Ranks.of_process_group()
@@ -127,7 +127,7 @@ def _matched(rows: Rows, idx: Any) -> Rows | None:
     order = [places[i].pop(0) for i in idx.reshape(-1).tolist() if places.get(i)]
     return rows.take(np.array(order)) if order and idx.shape == (len(order),) else None
 
-# %% ../../nbs/training/sampler.ipynb #ad7cc1ca
+# %% ../../nbs/training/sampler.ipynb #154fcbbb
 class PlanSampler(tud.Sampler[list[int]]):
     "A `batch_sampler` whose epochs are planned by `policies`."
 

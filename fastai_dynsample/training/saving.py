@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_sampling', 'load_sampling', 'SaveSampling']
 
-# %% ../../nbs/training/saving.ipynb #484ce6c7
+# %% ../../nbs/training/saving.ipynb #7d9fac1d
 import io
 import json
 import os
@@ -26,7 +26,7 @@ from fastai_dynsample.training.driver import TrainingData
 from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.rule import Rule, Shared, rules_in
 
-# %% ../../nbs/training/saving.ipynb #4805280c
+# %% ../../nbs/training/saving.ipynb #39f203de
 _FORMAT, _VERSION = "fastai_dynsample", 1
 
 
@@ -121,7 +121,7 @@ def restore(rules: Sequence[Rule], header: Any, arrays: dict[str, Array], what: 
     for rule, (_, state) in zip(rules, states):
         vars(rule).update(state, _shared=shared)
 
-# %% ../../nbs/training/saving.ipynb #7d9fac1d
+# %% ../../nbs/training/saving.ipynb #ca613771
 def save_sampling(
     cbs: Any,  # A policy, or a list of callbacks that holds the policies of one fit
     path: str | os.PathLike[str],  # The file, exactly. Its folder is made if need be

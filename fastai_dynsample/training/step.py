@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/step.ipynb #a94cd54c
+# %% ../../nbs/training/step.ipynb #c62f67e4
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +19,7 @@ from fastai_dynsample.data.scores import Scorer
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.ledger import Ledger
 
-# %% ../../nbs/training/step.ipynb #456c658b
+# %% ../../nbs/training/step.ipynb #a504b905
 def weigh(pred: Any, weights: Array) -> Any:
     "`pred`, with the gradient through each row scaled by its weight."
     hooked = []

@@ -161,3 +161,10 @@ def test_items_survive_a_copy_and_are_never_made_up():
     assert copy.deepcopy(policy).stats.to_df().equals(policy.stats.to_df())
     with pytest.warns(UserWarning, match="without their data"):
         assert pickle.loads(pickle.dumps(policy)).stats.to_df()["item"].isna().all()
+
+
+def test_a_batch_size_that_changes_between_epochs_is_followed():
+    def grow(cb):
+        cb.dls.train.bs *= 2
+
+    assert fit([SampleByLoss(), Callback(after_epoch=grow)], 3).lengths == [12, 6, 3]

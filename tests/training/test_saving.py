@@ -12,6 +12,7 @@ from training import resume_worker
 
 import fastai_dynsample as dyn
 from fastai_dynsample import SampleByLoss, SaveSampling, load_sampling, save_sampling
+from fastai_dynsample.digits import digit_labels, digits_learner
 
 
 def test_a_new_process_goes_on_as_an_unbroken_run():
@@ -98,6 +99,13 @@ def test_another_split_is_refused_as_soon_as_the_data_is_known(saved):
     load_sampling(fresh := SampleByLoss(), saved)
     with pytest.raises(ValueError, match="another split"):
         fit(fresh, seed=3)
+
+
+def test_other_labels_on_the_same_items_are_other_data():
+    digits_learner(bs=512).fit(1, cbs=(policy := SampleByLoss()))
+    digits_learner(bs=256).fit(1, cbs=policy)
+    with pytest.raises(ValueError, match="other data"):
+        digits_learner(labels=digit_labels() % 2).fit(1, cbs=policy)
 
 
 def test_there_must_be_something_to_save():

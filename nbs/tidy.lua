@@ -1,0 +1,26 @@
+-- nbdev links each definition to its source on GitHub, and each name in backticks to its definition.
+-- The repository has no URL and internal names have no entry, so those two kinds of link are taken out.
+local file = assert(io.open(quarto.project.directory .. "/../fastai_dynsample/__init__.py"))
+local init = file:read("a")
+file:close()
+
+function Link(link)
+  if link.target:match("^/blob/") then
+    return {}
+  end
+  local name = pandoc.utils.stringify(link.content)
+  local automatic = not link.target:match("^https?:") and link.target:match("%.html#(.+)$") == name:lower()
+  if automatic and not init:find('"' .. name:match("^[^.]*") .. '"', 1, true) then
+    return link.content
+  end
+end
+
+-- Signatures name each type by its full path, which pushes the comments out of sight.
+function CodeBlock(block)
+  if block.text:match("^def [%w_]+%(\n") then
+    for _, path in ipairs({ "collections%.abc%.", "typing%.", "fastai_dynsample%.[%l_]+%.[%l_]+%.", "matplotlib%.axes%._axes%." }) do
+      block.text = block.text:gsub(path, "")
+    end
+    return block
+  end
+end
