@@ -43,7 +43,7 @@ def segmenter() -> nn.Module:
 
 def fit(case: str, quick: bool) -> Result:
     """A whole two-epoch fit, set-up included, with and without TrackSamples."""
-    full, n = fashion(quick), 256 if quick else 2048 if case == "segmentation" else 15_000
+    full, n = fashion(quick), 256 if quick else 1024 if case == "segmentation" else 10_000
     seen, unseen = (tuple(t[:size] for t in part) for part, size in ((full.train, n), (full.test, n // 6)))
     if case == "segmentation":  # Each garment's pixels have its class, and the rest are background
         seen, unseen = ((x, (x[:, 0] > -0.5) * (y + 1).view(-1, 1, 1)) for x, y in (seen, unseen))
@@ -51,7 +51,7 @@ def fit(case: str, quick: bool) -> Result:
     if case == "segmentation":
         learn.model, learn.loss_func = segmenter(), CrossEntropyLossFlat(axis=1)
     return compare(
-        lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 9
+        lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 8
     )
 
 
@@ -83,7 +83,7 @@ def load(case: str, quick: bool) -> Result:
     if "Datasets" in case:
         dataset = Datasets(range(len(x)), [[lambda i: x[i]], [lambda i: int(y[i]), Categorize()]])
     dl = (DataLoader if "torch" in case else TfmdDL)(dataset, 128, shuffle=True, num_workers=0)
-    return compare(lambda: sum(1 for _ in dl), lambda: sum(1 for _ in IndexedDL(dl)), 1 if quick else 15)
+    return compare(lambda: sum(1 for _ in dl), lambda: sum(1 for _ in IndexedDL(dl)), 1 if quick else 10)
 
 
 def runs(quick: bool) -> Iterator[Run]:

@@ -64,7 +64,7 @@ def planning(policy: str, n: int) -> Result:
         np.random.default_rng(0),
     )
     times = []
-    for _ in range(7 if n <= 10**6 else 5):
+    for _ in range(7 if n <= 10**6 else 4):
         end = run_epoch(sampler, policy == "SkipNoisy")
         times.append((timed(lambda: rng.permutation(n)), timed(lambda: len(sampler)), end))
     permutation, plan, end = np.median(times[1:], axis=0)
