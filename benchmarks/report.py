@@ -57,10 +57,10 @@ def draw_plot() -> None:
         {"full": "plain: 4, 6 and 12 epochs", "fewer epochs": "plain: 4, 6 and 12 epochs"}
     )
     for (method, of_method), marker in zip(runs.groupby("method", sort=False), "os^Dv"):
-        points = of_method.groupby("budget")[["seconds", "accuracy"]]
+        points = of_method.groupby("budget")[["cpu_seconds", "accuracy"]]
         mean, spread = points.mean(), points.std()
-        ax.errorbar(mean.seconds, mean.accuracy, spread.accuracy, marker=marker, capsize=3, label=str(method))
-    ax.set(xlabel="seconds for the whole fit, one CPU core", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds")
+        ax.errorbar(mean.cpu_seconds, mean.accuracy, spread.accuracy, marker=marker, capsize=3, label=str(method))
+    ax.set(xlabel="CPU seconds for the whole fit, one thread", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds")
     ax.set_xlim(left=0)
     ax.grid(alpha=0.3)
     ax.legend(loc="lower right")
