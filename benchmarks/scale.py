@@ -102,13 +102,13 @@ class PrivateMemory:
 
 
 def in_workers(n: int) -> Result:
-    """How much more a worker holds with a plan of `n` samples than with a tiny one."""
+    """How much more one of two workers holds alone with a plan of `n` samples than with a tiny one."""
 
     def private(size: int) -> int:
         sampler, dataset = dyn.PlanSampler(size, BS, dyn.SampleByLoss(), seed=0), PrivateMemory()
         run_epoch(sampler)
         len(sampler)
-        loader: Any = DataLoader(dataset, batch_sampler=sampler, num_workers=1)  # type: ignore[arg-type]
+        loader: Any = DataLoader(dataset, batch_sampler=sampler, num_workers=2)  # type: ignore[arg-type]
         return int([item for item, _ in zip(loader, range(50))][-1])
 
     return {"bytes_a_sample": (private(n) - private(50 * BS)) / n}
