@@ -6,59 +6,103 @@
 __all__ = []
 
 # %% ../../nbs/core/noise.ipynb #0a82f758
+from collections.abc import Iterator
+
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.order import pick, ranges
-from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.core.order import ranges
+from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits
 
 # %% ../../nbs/core/noise.ipynb #3d3c1a34
 _LEAST_VISITS = 2
 _APART, _APART_ALONE, _LARGE_GROUP = 3.4, 4.0, 100  # Distances between the groups, in standard deviations
 _OUTLIER, _OUTLIER_MARGIN = 4.0, -1.5
+_MOST_LEFT_OUT = 0.75  # Of a class
 
 
-def _two_means(margin: Array, label: Array, n_classes: int) -> tuple[Array, Array, Array, Array]:
-    "For each class: the lower and upper mean, the spread around them, and the size of the lower group."
-    divide = np.zeros(n_classes, np.float32)
-    for _ in range(10):
-        group = np.add(2 * label, margin >= divide[label], dtype=np.int64)
-        sizes = np.bincount(group, minlength=2 * n_classes)
-        means = (np.bincount(group, margin, 2 * n_classes) / np.maximum(sizes, 1)).astype(np.float32)
-        divide = np.minimum(0, (means[::2] + means[1::2]) / 2)
-    squares = np.bincount(label, (margin - means[group]) ** 2, n_classes) + 1  # The 1 steadies a tiny class
-    return means[::2], means[1::2], np.sqrt(squares / np.maximum(sizes[::2] + sizes[1::2] - 2, 1)), sizes[::2]
+def _judged(stats: SampleStats) -> Iterator[tuple[Array, Array, Array]]:
+    "The samples that have had enough visits, in chunks: their indices, margins and labels."
+    for start in range(0, stats.n, CHUNK):
+        idx = start + np.flatnonzero(stats._scored[start : start + CHUNK] >= _LEAST_VISITS)
+        yield idx, stats._trend[idx], stats._label[idx]
 
 
-def _valley(margin: Array, depth: float) -> float:
-    "Where, between `-depth` and 0, margins are scarcest."
-    counts, edges = np.histogram(margin / depth, 300, (-2, 1))
-    places = np.linspace(-1, 0, 51)
+class _Groups:
+    "Each class's margins as a lower and an upper group, and whether the two are really apart."
+
+    def __init__(self, stats: SampleStats) -> None:
+        self.n_classes = n_classes = int(max(stats._label.max(), stats._rival.max(), 0)) + 1
+        divide = np.zeros(n_classes)
+        for _ in range(10):
+            sizes, sums, squares = moments = np.zeros((3, 2 * n_classes))
+            for _, margin, label in _judged(stats):
+                group = 2 * label.astype(np.int64) + (margin >= divide[label])
+                moments += [np.bincount(group, part, 2 * n_classes) for part in (None, margin, margin**2)]
+            means = sums / np.maximum(sizes, 1)
+            divide = np.minimum(0, (means[::2] + means[1::2]) / 2)
+        self.low, self.high, self.n_low, self.sizes = means[::2], means[1::2], sizes[::2], sizes[::2] + sizes[1::2]
+        within = np.maximum(squares - sums * means, 0).reshape(-1, 2).sum(axis=1) + 1  # The 1 steadies a tiny class
+        self.spread = np.sqrt(within / np.maximum(self.sizes - 2, 1))
+        apart = (self.high - self.low) / self.spread
+        all_apart = apart @ self.n_low / max(self.n_low.sum(), 1) > _APART
+        apart_alone = (apart > _APART_ALONE) & (self.n_low >= _LARGE_GROUP)
+        self.split = (self.high > 0) & (self.n_low > 0) & (all_apart | apart_alone)
+        self.between = self.low + 0.4 * (self.high - self.low)
+
+
+def _valley(stats: SampleStats, groups: _Groups) -> float:
+    "Where, between the lower groups and 0, the margins of the split classes are scarcest."
+    depth = -np.average(groups.low[groups.split], weights=groups.n_low[groups.split])
+    edges, places = np.linspace(-2, 1, 301), np.linspace(-1, 0, 51)
+    counts = sum(np.histogram(margin[groups.split[label]] / depth, edges)[0] for _, margin, label in _judged(stats))
     density = np.exp(-0.5 * ((places[:, None] - (edges[1:] + edges[:-1]) / 2) / 0.25) ** 2) @ counts
     return float(depth * places[density.argmin()])
 
 
-def find_issues(stats: SampleStats) -> tuple[Array, Array]:
-    "A mask of the labels that look wrong, and the sorted indices of those that are safe to leave out."
-    issues, judged = np.zeros(stats.n, bool), np.flatnonzero(stats._scored >= _LEAST_VISITS)
-    if not len(judged):
-        return issues, judged
-    margin, label = pick(stats._trend, judged), pick(stats._label, judged)
-    n_classes = int(label.max()) + 1
-    low, high, spread, n_low = _two_means(margin, label, n_classes)
-    apart = (high - low) / spread
-    all_apart = apart @ n_low / max(n_low.sum(), 1) > _APART
-    split = (high > 0) & (n_low > 0) & (all_apart | ((apart > _APART_ALONE) & (n_low >= _LARGE_GROUP)))
-    cut = np.minimum(_OUTLIER_MARGIN, high - _OUTLIER * spread)
-    if split.any():
-        valley = max(
-            _valley(margin[split[label]], -np.average(low[split], weights=n_low[split])), -max(2, np.log(n_classes))
-        )
-        cut[split] = np.minimum(valley, low + 0.4 * (high - low))[split]
-    flagged = margin < cut[label]
-    issues[judged[flagged]] = True
-    # Outliers of a class that has not split are mostly just hard, and a class keeps at least half its samples.
-    worst = np.flatnonzero(flagged & split[label])
-    worst = worst[np.lexsort((margin[worst], label[worst]))]
-    within_cap = ranges(0, np.bincount(label[worst])) < np.bincount(label)[label[worst]] // 2
-    return issues, np.sort(judged[worst[within_cap]])
+def find_issues(stats: SampleStats) -> Array:
+    "A mask of the labels that look wrong, judging by all their visits."
+    groups, issues = _Groups(stats), np.zeros(stats.n, bool)
+    cut = np.minimum(_OUTLIER_MARGIN, groups.high - _OUTLIER * groups.spread)
+    if groups.split.any():
+        valley = max(_valley(stats, groups), -max(2, np.log(groups.n_classes)))
+        cut[groups.split] = np.minimum(valley, groups.between)[groups.split]
+    for idx, margin, label in _judged(stats):
+        issues[idx] = margin < cut[label]
+    return issues
+
+
+class _Flips:
+    "How often each class is given each label, taking a lower group to belong to its samples' rival classes."
+
+    def __init__(self, stats: SampleStats, groups: _Groups) -> None:
+        self.n_classes = n = groups.n_classes
+        cut = np.where(groups.split, groups.between, -np.inf)
+        wrong = np.concatenate([idx[margin < cut[label]] for idx, margin, label in _judged(stats)])
+        label, rival = stats._label[wrong], stats._rival[wrong].astype(np.int64)
+        self.pairs, self.counts = np.unique(np.append(rival * n + label, n * n), return_counts=True)
+        right = groups.sizes - np.bincount(label, minlength=n)
+        self.sizes = np.maximum(right + np.bincount(rival, minlength=n), 1)
+        self.kept = right / self.sizes
+
+    def rate(self, real: Array, label: Array) -> Array:
+        "The share of class `real` that has the wrong `label`."
+        pair = real * self.n_classes + label
+        at = np.searchsorted(self.pairs, pair)
+        return np.asarray((self.counts[at] * (self.pairs[at] == pair) + 0.5) / self.sizes[real])
+
+
+def revise_suspects(stats: SampleStats, suspects: Array, visits: Visits) -> Array:
+    "The sorted indices to leave out: `suspects`, with each of the `visits` judged afresh."
+    groups, out = _Groups(stats), np.zeros(stats.n, bool)
+    if not groups.split.any():
+        return suspects[:0]
+    flips, out[suspects] = _Flips(stats, groups), True
+    for idx, (margin, prob, _, _) in visits.scored():  # Of a sample's visits, the last is written last
+        label, rival = stats._label[idx], stats._rival[idx].astype(np.int64)
+        out[idx] = (margin < 0) & (prob * flips.kept[label] < (1 - prob) * flips.rate(rival, label))
+    worst = np.flatnonzero(out & (stats._scored >= _LEAST_VISITS))
+    worst = worst[groups.split[stats._label[worst]]]
+    worst = worst[np.lexsort((stats._trend[worst], stats._label[worst]))]
+    label = stats._label[worst]
+    return np.sort(worst[ranges(1, np.bincount(label)) <= _MOST_LEFT_OUT * groups.sizes[label]])

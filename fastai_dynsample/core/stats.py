@@ -21,6 +21,9 @@ from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.core.order import ranges, stable_order
 
 # %% ../../nbs/core/stats.ipynb #2b2c038d
+CHUNK = 1 << 16  # Samples worked on at a time, which bounds the temporary arrays
+
+
 @dataclass(eq=False)
 class Visits:
     "The real rows of one epoch, from all ranks, in the order in which they trained."
@@ -29,6 +32,14 @@ class Visits:
     loss: Array | None = None
     scores: Array | None = None  # For classification, rows of: margin, label's probability, label, best other class
     flags: list[Array] = field(default_factory=list)  # One mask for each policy that judges batches
+
+    def scored(self) -> Iterator[tuple[Array, Array]]:
+        "The indices and scores of the visits that have finite ones, in chunks, each sorted by sample and then by time."
+        if self.scores is not None:
+            for start in range(0, max(len(self.idx), 1), CHUNK):
+                rows = start + np.flatnonzero(np.isfinite(self.scores[:, start : start + CHUNK]).all(axis=0))
+                rows = rows[stable_order(self.idx[rows])]
+                yield self.idx[rows], self.scores[:, rows]
 
 
 class Described(Protocol):
@@ -153,9 +164,6 @@ class SampleStats:
         return self._arrays[name]
 
 # %% ../../nbs/core/stats.ipynb #b7f21933
-_CHUNK = 1 << 16  # Visits merged at a time, which bounds the temporary arrays
-
-
 def record(stats: SampleStats, visits: Visits) -> None:
     "Add one epoch. A NaN or infinite value counts as a visit and changes nothing else."
     np.add.at(stats._writable("seen"), visits.idx, np.int32(1))
@@ -165,11 +173,8 @@ def record(stats: SampleStats, visits: Visits) -> None:
         if not (finite := np.isfinite(loss)).all():
             idx, loss = idx[finite], loss[finite]
         stats._writable("loss")[idx] = loss  # Of repeated indices, NumPy keeps the last value
-    if visits.scores is not None:
-        for start in range(0, max(len(visits.idx), 1), _CHUNK):
-            rows = start + np.flatnonzero(np.isfinite(visits.scores[:, start : start + _CHUNK]).all(axis=0))
-            rows = rows[stable_order(visits.idx[rows])]
-            _record_scores(stats, visits.idx[rows], visits.scores[:, rows])
+    for idx, scores in visits.scored():
+        _record_scores(stats, idx, scores)
     stats.epochs += 1
 
 

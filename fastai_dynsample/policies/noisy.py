@@ -9,12 +9,12 @@ __all__ = ['SkipNoisy']
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.noise import find_issues
+from fastai_dynsample.core.noise import revise_suspects
 from fastai_dynsample.training.policy import SamplePolicy
 from fastai_dynsample.training.rule import Context, Outcome
 
 # %% ../../nbs/policies/noisy.ipynb #e3f08eab
-_WARM_UP = 0.25  # The share of a fit that passes before the first suspects are named
+_WARM_UP = 0.15  # The share of a fit that passes before the first suspects are named
 _RESCORE_EVERY = 3  # In epochs
 _BORDERLINE = 0.3  # The share of suspects, nearest the cut-off, that is rescored in every epoch
 
@@ -60,4 +60,4 @@ class SkipNoisy(SamplePolicy):
             self._rested = 0 if self._rescoring else self._rested + 1
         warm = outcome.progress is None or outcome.progress >= _WARM_UP or len(self.suspects)
         if warm and (outcome.acted or outcome.acts_next):
-            self.suspects = find_issues(outcome.stats)[1]
+            self.suspects = revise_suspects(outcome.stats, self.suspects, outcome.visits)

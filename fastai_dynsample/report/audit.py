@@ -29,9 +29,8 @@ def stats_of(source: Any, what: str, classified: bool = False) -> SampleStats:
     if classified and not stats._classified:
         raise ValueError(
             f"{what} needs classification stats, and these have none. They come from a fit for single-label "
-            "classification "
-            "with a policy that measures losses, such as TrackSamples(); with PlanSampler, pass `pred` and `yb` to "
-            "`update`."
+            "classification with a policy that measures losses, such as TrackSamples(); with PlanSampler, pass `pred` "
+            "and `yb` to `update`."
         )
     return stats
 
@@ -41,7 +40,7 @@ def label_issues(
 ) -> pd.DataFrame:
     "Every sample by `idx`, most suspect first: its `item`, `label`, `suggested` label, `score` and `is_issue`."
     stats = stats_of(stats, "label_issues", classified=True)
-    issues, score = find_issues(stats)[0], -stats._trend
+    issues, score = find_issues(stats), -stats._trend
     suggested = np.where(issues | (score > 0), stats._rival, stats._label)
     columns = {"suggested": stats._class_names(suggested), "score": score, "is_issue": issues}
     table = pd.DataFrame({**stats._identity(), **columns}, index=pd.RangeIndex(stats.n, name="idx"))

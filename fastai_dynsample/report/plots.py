@@ -70,7 +70,7 @@ def plot_data_map(
     "Confidence against variability (Swayamdipta et al., 2020), with suspect labels marked."
     stats = stats_of(stats, "plot_data_map", classified=True)
     ax, scored = _axes(ax, figsize, (5.5, 4.5)), np.flatnonzero(stats._scored)
-    x, y, suspects = stats.variability, stats.confidence, np.flatnonzero(find_issues(stats)[0])
+    x, y, suspects = stats.variability, stats.confidence, np.flatnonzero(find_issues(stats))
     if len(scored) <= _MOST_POINTS:
         ax.scatter(x[scored], y[scored], s=8, alpha=0.4, linewidths=0, label=f"samples ({len(scored):,})")
     else:

@@ -4,7 +4,7 @@ import torch
 from fastai.losses import MSELossFlat
 from support import Spy, make_learner
 
-from fastai_dynsample import BalanceClasses, PlanSampler, SkipEasy, SkipNoisy
+from fastai_dynsample import BalanceClasses, PlanSampler, SampleByLoss, SkipEasy, SkipNoisy
 from fastai_dynsample.digits import digit_labels, digits_learner
 
 
@@ -22,7 +22,8 @@ def test_it_finds_planted_labels_and_beats_plain_training():
     learn.fit_one_cycle(10, 0.01, cbs=[policy, spy])
     found = flipped[policy.stats.to_df()["item"][policy.suspects]]
     assert found.mean() > 0.9 and found.sum() > 0.8 * flipped.sum()
-    assert learn.final_record[-1] > plain.final_record[-1] and min(spy.lengths) < 0.8 * spy.lengths[0]
+    assert learn.final_record[-1] > plain.final_record[-1]
+    assert spy.lengths[-1] / spy.lengths[0] == pytest.approx(1 - 0.7 * len(found) / policy.stats.n, abs=0.04)
 
 
 def simulate(policies, margins, labels, epochs):
@@ -50,9 +51,9 @@ def test_suspects_are_rescored_without_training_and_can_come_back():
 
     trained, loaded = simulate(policy := SkipNoisy(), margins, LABELS, 12)
     worst = np.where(WRONG, JITTER, 0).argmin()
-    assert [worst in rows for rows in trained] == [True] * 3 + [False] * 9
-    assert sum(worst in rows for rows in loaded[3:]) == 3
-    assert 0 not in trained[3] and 0 in trained[-1]
+    assert [worst in rows for rows in trained] == [True] * 2 + [False] * 10
+    assert sum(worst in rows for rows in loaded[2:]) == 3
+    assert [0 in rows for rows in trained] == [True] * 2 + [False] * 3 + [True] * 7  # One good visit is enough
     assert policy.suspects.tolist() == np.flatnonzero(WRONG)[1:].tolist()
 
 
@@ -64,11 +65,36 @@ def test_a_rare_hard_class_is_kept():
     assert len(policy.suspects) > 150 and set(trained[-1]) >= set(np.flatnonzero(LABELS == 2))
 
 
-def test_no_class_loses_more_than_half_and_clean_data_loses_none():
+def test_no_class_loses_more_than_three_quarters_and_clean_data_loses_none():
     simulate(policy := SkipNoisy(), lambda e: np.where(np.arange(1000) % 5 > 0, -5, 5) + JITTER, LABELS, 4)
-    assert np.bincount(LABELS[policy.suspects]).tolist() == [250, 235, 15]
+    assert np.bincount(LABELS[policy.suspects]).tolist() == [375, 352, 22]
     simulate(policy := SkipNoisy(), lambda e: 3 + 2 * JITTER, LABELS, 4)
     assert not len(policy.suspects)
+
+
+def test_the_same_doubt_counts_only_where_classes_are_really_confused():
+    """A fifth of class 1 is labelled 0, and none of class 2. So 1-in-9 odds condemn a 0 that looks like a 1 only."""
+    real, labels = np.repeat([0, 1, 1, 2, 1, 2], [400, 80, 320, 400, 1, 1]), np.repeat([0, 1, 2, 0], [480, 320, 400, 2])
+    pred = 8 * torch.nn.functional.one_hot(torch.tensor(real), 3).float()
+    pred[-2:, 0] = 8 - np.log(9)
+    y, policy = torch.tensor(labels), SkipNoisy()
+    sampler = PlanSampler(len(y), 100, policy, n_epoch=3, seed=0)
+    for _ in range(3):
+        for idx in sampler:
+            sampler.update(idx, torch.zeros(len(idx)), pred=pred[idx], yb=y[idx])
+    assert policy.suspects.tolist() == [*range(400, 480), 1200]
+
+
+def test_a_repeated_sample_may_first_favour_a_class_that_has_no_labels():
+    y, policy = torch.tensor(LABELS), SkipNoisy()
+    sampler = PlanSampler(len(y), 100, [policy, SampleByLoss(lambda loss: loss * 0 + 1, frac=2)], n_epoch=1, seed=0)
+    seen = np.zeros(len(y), bool)
+    for idx in sampler:
+        pred = torch.nn.functional.one_hot(y[idx], 9) * torch.tensor(np.where(WRONG, -5, 5) + JITTER)[idx, None]
+        for row, i in enumerate(idx):
+            pred[row, 8], seen[i] = -9 if seen[i] else 0.1, True
+        sampler.update(idx, torch.zeros(len(idx)), pred=pred, yb=y[idx])
+    assert policy.suspects.tolist() == np.flatnonzero(WRONG).tolist()
 
 
 def test_skip_easy_does_not_spend_its_budget_on_suspects():
