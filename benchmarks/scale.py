@@ -76,13 +76,11 @@ def process_bytes(field: str, file: str = "status") -> int:
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def memory(policy: str, n: int) -> Result:
+def memory(policy: str, classify: bool, n: int) -> Result:
     """The growth of a fresh process's resident memory, in bytes a sample: between epochs, and at its peak."""
-    classify, held = policy == "SkipNoisy", []
-    run_epoch(
-        dyn.PlanSampler(50_000, BS, POLICIES[policy](skewed_labels(50_000)), n_epoch=1), classify
-    )  # Loads the code
-    made, before = POLICIES[policy](skewed_labels(n)), process_bytes("VmRSS")
+    warm_up = dyn.PlanSampler(50_000, BS, POLICIES[policy](skewed_labels(50_000)), n_epoch=1)
+    run_epoch(warm_up, classify)  # Loads the code
+    made, before, held = POLICIES[policy](skewed_labels(n)), process_bytes("VmRSS"), []
     sampler = dyn.PlanSampler(n, BS, made, n_epoch=6, seed=0)
     for _ in range(6):
         run_epoch(sampler, classify)
@@ -140,7 +138,7 @@ def against_peer(peer: str, n: int) -> Result:
         epoch()
         return time.perf_counter() - start, timed(epoch)
 
-    (a, b), (c, d) = np.median([(measure(theirs), measure(ours)) for _ in range(3 if n <= 10**6 else 1)], axis=0)
+    (a, b), (c, d) = np.median([(measure(theirs), measure(ours)) for _ in range(3)], axis=0)
     return {"peer_with_setup": a, "peer_epoch": b, "ours_with_setup": c, "ours_epoch": d}
 
 
@@ -169,10 +167,9 @@ def runs(quick: bool) -> Iterator[Run]:
     for peer, n in peers if quick else [*peers, ("WeightedRandomSampler", large), ("MPerClassSampler", small)]:
         yield {"task": "peer", "peer": peer, "n": n}, partial(against_peer, peer, n)
     if not quick:  # These read Linux's /proc
-        for policy in POLICIES:
-            yield (
-                {"task": "memory", "policy": policy, "n": large // 2},
-                partial(in_new_process, partial(memory, policy), large // 2),
-            )
+        cases = [(policy, False) for policy in POLICIES if policy != "SkipNoisy"]
+        for policy, classify in cases + [(policy, True) for policy in ("SampleByLoss", "SkipEasy", "SkipNoisy")]:
+            key = {"task": "memory", "policy": policy, "stats": "classes" if classify else "losses", "n": large // 2}
+            yield key, partial(in_new_process, partial(memory, policy, classify), large // 2)
         yield {"task": "workers", "n": large}, partial(in_workers, large)
         yield {"task": "huge", "n": 10**8}, partial(in_new_process, huge, 10**8)

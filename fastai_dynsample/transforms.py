@@ -63,8 +63,7 @@ class SampleTransform(Transform):
         if split_idx != 1 and _learner_is_training():
             warnings.warn(
                 f"{type(self).__name__} does nothing in this fit. It must be in `batch_tfms`, and needs a sampling "
-                "policy "
-                "to tell it the samples: pass `cbs=TrackSamples()`.",
+                "policy to tell it the samples: pass `cbs=TrackSamples()`.",
                 stacklevel=2,
             )
         return b
@@ -127,8 +126,7 @@ class AugmentIf(SampleTransform):
             if new.shape[1:] != part.shape[1:]:
                 raise ValueError(
                     f"`tfms` changed the shape of rows from {tuple(part.shape[1:])} to {tuple(new.shape[1:])}, so "
-                    "they no longer fit "
-                    "beside the others. Leave out `size`, and resize outside AugmentIf."
+                    "they no longer fit beside the others. Leave out `size`, and resize outside AugmentIf."
                 )
             part = part.clone()
             part[rows] = new.as_subclass(torch.Tensor).to(part.dtype)

@@ -22,15 +22,16 @@ def sort_by(keys: Array | None, values: Array, rng: np.random.Generator | None =
     key_bits = 0 if keys is None else int(keys.max()).bit_length()
     if keys is not None and key_bits + value_bits + (_TIE_BITS if rng else 0) > 64:
         return values[np.lexsort((rng.random(len(values)) if rng else values, keys))]
-    low = np.uint64((1 << value_bits) - 1)
-    if rng:
-        words = rng.bit_generator.random_raw(len(values))
-        words &= np.uint64((1 << (64 - key_bits)) - 1) & ~low
-        words |= values.astype(np.int64, copy=False).view(np.uint64)
-    else:
-        words = values.astype(np.uint64)
+    low, words = np.uint64((1 << value_bits) - 1), None
     if keys is not None and key_bits:
-        words |= np.left_shift(keys, np.uint64(64 - key_bits), dtype=np.uint64, casting="unsafe")
+        words = np.left_shift(keys, np.uint64(64 - key_bits), dtype=np.uint64, casting="unsafe")
+    if rng:
+        ties = rng.bit_generator.random_raw(len(values))
+        ties &= np.uint64((1 << (64 - key_bits)) - 1) & ~low
+        words = ties if words is None else np.bitwise_or(words, ties, out=words)
+    if words is None:
+        return np.sort(values.astype(np.int64))
+    words |= values.astype(np.int64, copy=False).view(np.uint64)
     words.sort()
     words &= low
     return words.view(np.int64)
@@ -61,11 +62,13 @@ def ranges(starts: Array | int, sizes: Array) -> Array:
 
 def rank_share(values: Array) -> Array:
     "For each finite value, the share of `values` that are at most it: a rank in (0, 1] on which ties agree."
-    bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 turns -0 into 0
-    keys = np.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))  # Integers in the order of the floats
+    keys = np.add(values, 0, dtype=np.float32).view(np.uint32)  # Adding 0 turns -0 into 0
+    keys = np.where(keys >> 31, ~keys, keys | np.uint32(1 << 31))  # Integers in the order of the floats
     order = stable_order(keys)
     keys = keys[order]
-    ends = np.append(np.flatnonzero(keys[1:] != keys[:-1]) + 1, len(keys))
+    ranks = np.arange(1, len(keys) + 1, dtype=np.uint32)
+    np.copyto(ranks[:-1], len(keys), where=keys[1:] == keys[:-1])  # Ties take the rank of the last of them
+    np.minimum.accumulate(ranks[::-1], out=ranks[::-1])
     shares = np.empty(len(keys), np.float32)
-    shares[order] = np.repeat((ends / max(len(keys), 1)).astype(np.float32), np.diff(ends, prepend=0))
+    shares[order] = np.divide(ranks, max(len(keys), 1), out=keys.view(np.float32))
     return shares

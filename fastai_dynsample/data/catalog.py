@@ -237,8 +237,8 @@ class Catalog:
         if ambiguous and not self.in_source_order:
             raise ValueError(
                 f"`{name}` has {length} values, as do the source and the training split, and the split is shuffled, "
-                "so they "
-                "could be in either order. Pass a column name, a Series or a function of the item, or sort the split."
+                "so they could be in either order. Pass a column name, a Series or a function of the item, or sort "
+                "the split."
             )
         if length == self.n:
             return values
@@ -250,9 +250,8 @@ class Catalog:
             if self._is_table and not np.array_equal(rows, np.arange(self.n)):
                 warnings.warn(
                     f"`{name}` is matched to rows by the DataFrame's index, since fastai does not keep their "
-                    "positions. That is "
-                    "wrong if the DataFrame was reordered without `reset_index`. A column name or a Series is always "
-                    "safe.",
+                    "positions. That is wrong if the DataFrame was reordered without `reset_index`. A column name or "
+                    "a Series is always safe.",
                     stacklevel=2,
                 )
             return values[rows]

@@ -20,9 +20,8 @@ from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.source import author, borrowed_rng
 
 # %% ../../nbs/data/collate.ipynb #5c51a881
-Collate = Callable[
-    [list[Any]], tuple[Array | None, Any]
-]  # Gives which item each row is (None if in order), and the batch
+# Gives which item each row is (None if in order), and the batch
+Collate = Callable[[list[Any]], tuple[Array | None, Any]]
 
 _REMEDY = "Keep the rows in order, or sort or filter the list of items in place without copying their tensors."
 

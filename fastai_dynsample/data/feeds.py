@@ -224,9 +224,7 @@ class TorchFeed:
         "Refuse a collation that reorders rows behind our back."
         if self.dl.collate_fn is not tud.default_collate:
             dataset, wanted = self.dl.dataset, idx.tolist()
-            read = getattr(dataset, "__getitems__", None) or (
-                lambda wanted: [dataset[i] for i in wanted]
-            )  # As torch reads
+            read = getattr(dataset, "__getitems__", None) or (lambda wanted: [dataset[i] for i in wanted])
             probe(
                 self.collate,
                 lambda: items if isinstance(items := read(wanted), list) and len(items) == len(wanted) else [],

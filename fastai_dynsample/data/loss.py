@@ -92,15 +92,9 @@ class Meter:
             if self.per_sample is not None:
                 return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
             bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
-            if (
-                not self.route and bs > _TRIAL_ROWS and _is_stock(self.loss_func)
-            ):  # A few rows show which route suits it
-                _attempt(
-                    self._choose,
-                    _rows(pred, slice(_TRIAL_ROWS), bs),
-                    tuple(_rows(y, slice(_TRIAL_ROWS), bs) for y in yb),
-                    _TRIAL_ROWS,
-                )
+            if not self.route and bs > _TRIAL_ROWS and _is_stock(self.loss_func):  # A few rows show the best route
+                few = partial(_rows, rows=slice(_TRIAL_ROWS), bs=bs)
+                _attempt(self._choose, few(pred), tuple(map(few, yb)), _TRIAL_ROWS)
             losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
         return losses
 
@@ -197,8 +191,8 @@ class Meter:
             name = getattr(self.loss_func, "__name__", type(inner_loss(self.loss_func)).__name__)
             raise NoSampleLoss(
                 f"The loss ({name}) has no value for a single sample, or its inputs are not batch-first. Say how to "
-                "find "
-                "one with `loss_func=UnreducedLoss(loss_func, per_sample=...)`, or use a policy that needs no losses."
+                "find one with `loss_func=UnreducedLoss(loss_func, per_sample=...)`, or use a policy that needs no "
+                "losses."
             )
         if bs > 1 and whole != 0:
             self.route = route
@@ -249,8 +243,7 @@ class UnreducedLoss(nn.Module):
     def __init__(
         self,
         loss_func: Callable[..., Any],  # Any loss. Its `activation`, `decodes`, `y_int` and `reduction` show through
-        per_sample: Callable[..., Any]
-        | None = None,  # `per_sample(pred, *yb)` gives the losses, if they cannot be inferred
+        per_sample: Callable[..., Any] | None = None,  # `per_sample(pred, *yb)` gives losses that cannot be inferred
     ) -> None:
         super().__init__()
         if not callable(loss_func) or isinstance(loss_func, type):

@@ -40,13 +40,8 @@ class Scorer:
         pred, target = pred.detach().as_subclass(Tensor).float(), yb[0].as_subclass(Tensor)
         if pred.numel() > len(pred):
             if target.numel() == len(pred) and not target.is_floating_point():
-                return (
-                    cls(pred.shape[1], "logits")
-                    if bool(
-                        (target[target != getattr(inner_loss(loss_func), "ignore_index", -100)] < pred.shape[1]).all()
-                    )
-                    else None
-                )
+                labels = target[target != getattr(inner_loss(loss_func), "ignore_index", -100)]
+                return cls(pred.shape[1], "logits") if bool((labels < pred.shape[1]).all()) else None
             one_hot = is_cross_entropy(loss_func) and target.shape == pred.shape and bool((target.amax(1) == 1).all())
             return cls(pred.shape[1], "one_hot") if one_hot else None
         pred, target = pred.reshape(-1), target.reshape(-1).float()

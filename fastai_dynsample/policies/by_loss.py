@@ -55,7 +55,6 @@ class SampleByLoss(SamplePolicy):
 
     def _observe(self, outcome: Outcome) -> None:
         measured = outcome.measured()
-        priority = np.maximum(self.priority, np.minimum(self.priority + np.float32(self.stale_boost), 1))
-        if len(measured):
-            priority[measured] = self._scores(outcome.stats.loss[measured])
-        self.priority = priority
+        scores = self._scores(outcome.stats.loss[measured]) if len(measured) else 0
+        self.priority = np.maximum(self.priority, np.minimum(self.priority + np.float32(self.stale_boost), 1))
+        self.priority[measured] = scores

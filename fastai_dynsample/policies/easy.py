@@ -135,6 +135,7 @@ class SkipEasy(SamplePolicy):
         loss, before = outcome.stats.loss[measured], self._smooth[measured]
         self._smooth[measured] = np.where(np.isnan(before), loss, _MEMORY * before + (1 - _MEMORY) * loss)
         if outcome.acted and "_owed" in vars(self):
-            self._credit = self.__dict__.pop("_owed")
+            self._credit = self._owed
+            del self._owed, self._weights
             np.subtract.at(self._credit, outcome.drawn(), np.float32(1))
             np.clip(self._credit, -1, 1, out=self._credit)

@@ -112,9 +112,8 @@ class PruneSamples(SamplePolicy):
         hits = torch.as_tensor(self.on_batch(pred, *yb)).as_subclass(torch.Tensor)
         if hits.shape not in ((bs,), (bs, 1)) or hits.dtype != torch.bool:
             raise ValueError(
-                f"`on_batch` must give a boolean mask of shape ({bs},), one for each row of the batch, "
-                f"got shape {tuple(hits.shape)} and dtype {hits.dtype}. Reduce the other dimensions with `.all` or "
-                "`.any`."
+                f"`on_batch` must give a boolean mask of shape ({bs},), one for each row of the batch, got shape "
+                f"{tuple(hits.shape)} and dtype {hits.dtype}. Reduce the other dimensions with `.all` or `.any`."
             )
         return hits.reshape(bs)
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/ledger.ipynb #59403bd7
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,35 +27,57 @@ from fastai_dynsample.training.ranks import Ranks, require_equal
 _BLOCK_BATCHES, _BLOCK_VALUES = 256, 1 << 22
 
 
+class _Store:
+    "Blocks of rows, end to end on the last axis of one tensor, so that reading them needs no second copy."
+
+    def __init__(self, expected: int) -> None:
+        self.expected, self.size = expected, 0
+        self.rows: Tensor | None = None
+
+    @torch.inference_mode()  # So that it may be called from inside that mode and from outside
+    def add(self, block: Tensor) -> None:
+        start, self.size = self.size, self.size + block.shape[-1]
+        if self.rows is None:
+            self.rows = block.new_empty(*block.shape[:-1], max(self.expected, self.size))
+        elif self.size > self.rows.shape[-1]:
+            self.rows = torch.cat([self.rows, block.new_empty(*block.shape[:-1], self.size)], -1)
+        self.rows[..., start : self.size] = block
+
+    def read(self) -> Array:
+        "All the rows. It lets go of them."
+        rows, self.rows = self.rows, None
+        return np.empty(0, np.int64) if rows is None else rows[..., : self.size].cpu().numpy()
+
+
 class _Tape:
     "Per-row tensors of many batches. They are worked on in blocks, which costs far less than batch by batch."
 
-    def __init__(self, work: Callable[..., Tensor] = torch.Tensor.detach) -> None:
-        self.work, self.values = work, 0
+    def __init__(self, expected: int, work: Callable[..., Tensor] = torch.Tensor.detach) -> None:
+        self.work, self.values, self.store = work, 0, _Store(expected)
         self.recent: list[list[Tensor]] = []
-        self.blocks: list[Tensor] = []
+        self.on_xla: list[Tensor] = []
 
     def add(self, *parts: Tensor) -> None:
-        self.recent.append([part.as_subclass(Tensor).detach().clone() for part in parts])
-        self.values += parts[0].numel()
-        # XLA would compile a join for each number of batches, so there a block is one batch.
-        if len(self.recent) == _BLOCK_BATCHES or self.values > _BLOCK_VALUES or parts[0].device.type == "xla":
+        copies = [part.as_subclass(Tensor).detach().clone() for part in parts]
+        if copies[0].device.type == "xla":  # It would compile each join, and each place in the store
+            self.on_xla.append(self.work(*copies))
+            return
+        self.recent.append(copies)
+        self.values += copies[0].numel()
+        if len(self.recent) == _BLOCK_BATCHES or self.values > _BLOCK_VALUES:
             self._join()
 
     def _join(self) -> None:
         if self.recent:
-            self.blocks.append(
-                self.work(*(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*self.recent)))
-            )
+            self.store.add(self.work(*map(torch.cat, zip(*self.recent))))
             self.recent, self.values = [], 0
 
     def read(self) -> Array:
         "Everything on it, with the rows on the last axis. It is empty afterwards."
         self._join()
-        blocks, self.blocks = self.blocks, []
-        if blocks[0].device.type in ("xla", "cpu"):
-            return np.concatenate([block.cpu().numpy() for block in blocks], -1)
-        return torch.cat(blocks, -1).cpu().numpy()
+        while self.on_xla:
+            self.store.add(self.on_xla.pop(0).cpu())
+        return self.store.read()
 
 
 class Ledger:
@@ -63,21 +86,22 @@ class Ledger:
     def __init__(self, planner: Planner, epoch: Epoch) -> None:
         self.planner, self.epoch = planner, epoch
         self.error: Exception | None = None  # Held back until the other ranks can be told
-        self._rows: list[Rows] = []
+        self._expected = int(epoch.plan.widths.sum() if epoch.plan else planner.catalog.n) // planner.layout.world
+        self._idx = _Store(self._expected)
+        self._batches: list[tuple[int, Array | None]] = []  # The size of each, and which of its rows are real
         self._tapes: list[_Tape] = []  # Of the losses and the class scores, if measured, and then of each judge's masks
         self._form: tuple[bool, Scorer | None] = (False, None)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._batches)
 
     def add(self, rows: Rows, losses: Tensor | None, scorer: Scorer | None, pred: Any, yb: tuple[Any, ...]) -> None:
         "One batch."
         judges, form = self.planner.judges, (losses is not None, scorer)
-        if not self._rows:
-            self._form = form
-            self._tapes = (
-                [_Tape()] * (losses is not None) + ([_Tape(scorer)] if scorer else []) + [_Tape() for _ in judges]
-            )
+        if not self._batches:
+            new = partial(_Tape, self._expected)
+            self._form, self._tapes = form, [] if losses is None else [new()]
+            self._tapes += ([new(scorer)] if scorer else []) + [new() for _ in judges]
         elif form != self._form:
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
         entries: list[tuple[Tensor, ...]] = [] if losses is None else [(losses,)]
@@ -87,7 +111,8 @@ class Ledger:
                 entries += [(rule._judge(plain(pred), plain(yb), len(rows.idx)),) for rule in judges]
         for tape, entry in zip(self._tapes, entries):
             tape.add(*entry)
-        self._rows.append(rows)
+        self._idx.add(torch.from_numpy(rows.idx))
+        self._batches.append((len(rows.idx), rows.real))
 
     def guarded(self, add: Callable[[], None], ranks: Ranks, first: bool) -> None:
         "Run `add` so that an error reaches all ranks: at once at a fit's `first` batch, else when the epoch ends."
@@ -105,18 +130,13 @@ class Ledger:
         "This rank's plan checksum and what it measured; then, for its real rows, their steps, indices and tapes."
         if self.error is not None:
             raise self.error
-        (measured, scorer), batches, self._rows = self._form, self._rows, []
-        idx = np.concatenate([np.empty(0, np.int64), *(rows.idx for rows in batches)])
-        steps = (
-            idx if alone else np.repeat(np.arange(len(batches), dtype=np.int32), [len(rows.idx) for rows in batches])
-        )
+        (measured, scorer), batches, self._batches, idx = self._form, self._batches, [], self._idx.read()
+        steps = idx if alone else np.repeat(np.arange(len(batches), dtype=np.int32), [size for size, _ in batches])
         columns = [steps, idx, *(tape.read() for tape in self._tapes)]
         if scorer is not None:
             scorer.blank_unlabelled(columns[2 + measured])
-        if any(rows.real is not None for rows in batches):
-            real = np.concatenate(
-                [np.ones(len(rows.idx), bool) if rows.real is None else rows.real for rows in batches]
-            )
+        if any(real is not None for _, real in batches):
+            real = np.concatenate([np.ones(size, bool) if real is None else real for size, real in batches])
             columns = [column[..., real] for column in columns]
         return [
             np.empty(0) if alone else self.epoch.checksum(),

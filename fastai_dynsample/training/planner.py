@@ -168,9 +168,7 @@ class Planner:
         sharer = next((rule for rule in active if isinstance(rule, Sharer)), None)
         rater = next((rule for rule in active if rule._has("rate")), None)
         arranger = next((rule for rule in active if rule._arranges), None)
-        layout = (
-            replace(self.layout, drop_last=False) if arranger else self.layout
-        )  # An arranger rules its own leftovers
+        layout = replace(self.layout, drop_last=False) if arranger else self.layout  # An arranger rules its leftovers
         ctx = replace(self._context(None, "draw", number, pool), _layout=layout, _sharer=sharer)
         muted = [rule._muted(ctx) for rule in active]
         rated = rater and rater._draw(replace(ctx, rng=self._context(rater, "rate", number, pool).rng, _muted=muted))
@@ -232,7 +230,7 @@ class Planner:
         "How many of the visits each class had, where the classes are known without loading anything."
         known = next((rule._class_of() for rule in self.rules if isinstance(rule, Sharer)), None)
         if known is None and visits.scores is not None:
-            counts = np.bincount(visits.scores[2, np.isfinite(visits.scores[0])].astype(np.int64), minlength=1)
+            counts = np.bincount(visits.scores[2][np.isfinite(visits.scores[0])].astype(np.int64), minlength=1)
             names = class_names(np.arange(len(counts)), self.catalog.vocab).tolist()
         elif known := known or self._stored_classes:
             counts, names = np.bincount(known[0][visits.idx], minlength=len(known[1])), known[1]

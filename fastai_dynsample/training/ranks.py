@@ -71,8 +71,8 @@ class Ranks:
         if len(flat) != len(words) * self.world or not np.array_equal(flat.reshape(self.world, -1)[self.rank], words):
             raise ValueError(
                 f"`gather` must return the tensors of all {self.world} ranks, in rank order and unchanged, as a list "
-                "or joined "
-                f"on dimension 0. Given {len(words)} values, it returned {len(flat)} without them at rank {self.rank}."
+                f"or joined on dimension 0. Given {len(words)} values, it returned {len(flat)} without them at rank "
+                f"{self.rank}."
             )
         return flat.reshape(self.world, -1)
 

@@ -72,8 +72,8 @@ def _refuse_silent_resharding(shard: bool | None) -> None:
     if shard is None and state is not None and state._shared_state.get("num_processes", 1) > 1:
         raise ValueError(
             "Under a multi-process Accelerator, set `shard`. Pass `shard=False` if the loader goes through "
-            "`accelerator.prepare`, "
-            "which deals the batches out itself. Pass `shard=True` if it does not, and this sampler will."
+            "`accelerator.prepare`, which deals the batches out itself. Pass `shard=True` if it does not, and this "
+            "sampler will."
         )
 
 
@@ -96,8 +96,8 @@ class _Pass:
         elif rows is None or (rows := _matched(rows, as_array(idx))) is None:
             raise ValueError(
                 f"`{method}` got other indices than those of batch {step} of this epoch. Call it once for each batch, "
-                "in order, "
-                "with the batch's `idx`. If the loader goes through `accelerator.prepare`, pass `shard=False`."
+                "in order, with the batch's `idx`. If the loader goes through `accelerator.prepare`, pass "
+                "`shard=False`."
             )
         return rows
 
@@ -145,8 +145,7 @@ class PlanSampler(tud.Sampler[list[int]]):
         world_size: int | None = None,  # From `torch.distributed` unless given
         shard: bool | None = None,  # False yields all ranks' batches in turn, for `accelerator.prepare` to deal out
         fixed_shape: bool = False,  # Pad every batch to one size, since XLA compiles each shape
-        gather: Callable[[Tensor], Any]
-        | None = None,  # Joins an int32 CPU tensor from all ranks, without a process group
+        gather: Callable[[Tensor], Any] | None = None,  # Joins an int32 CPU tensor from all ranks, if given by hand
     ) -> None:
         rules = list(policies) if hasattr(type(policies), "__iter__") else [policies]
         if wrong := [rule for rule in rules if not isinstance(rule, Rule)]:

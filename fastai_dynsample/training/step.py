@@ -116,6 +116,5 @@ def _check_size(learn: Any, bs: int) -> None:
     if all(isinstance(part, Tensor) and part.ndim and len(part) != bs for part in parts):
         raise ValueError(
             f"The batch was loaded with {bs} rows, but the loss got {len(learn.pred)}, so they cannot be traced to "
-            "samples. "
-            "A callback or the model must not add or drop rows; to drop samples, use PruneSamples."
+            "samples. A callback or the model must not add or drop rows; to drop samples, use PruneSamples."
         )

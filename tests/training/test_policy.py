@@ -13,8 +13,10 @@ from fastai.callback.all import (
     CancelFitException,
     CancelTrainException,
 )
+from fastai.data.core import DataLoaders
 from fastai.learner import load_learner
 from support import N, Spy, fit, make_datasets_dls, make_dls, make_learner, tensors
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from fastai_dynsample import BatchByBin, SampleByLoss, SamplePolicy, SkipEasy, TrackSamples, WeightSamples
 
@@ -168,3 +170,13 @@ def test_a_batch_size_that_changes_between_epochs_is_followed():
         cb.dls.train.bs *= 2
 
     assert fit([SampleByLoss(), Callback(after_epoch=grow)], 3).lengths == [12, 6, 3]
+
+
+def test_an_epoch_far_longer_than_the_dataset_is_recorded_whole():
+    data = TensorDataset(*tensors())
+    dl = DataLoader(data, 2, sampler=RandomSampler(data, num_samples=12 * N))
+    learn, track, spy = make_learner(DataLoaders(dl, make_dls().valid, device="cpu")), TrackSamples(), Spy()
+    learn.fit(1, lr=0, cbs=[track, spy])
+    losses = torch.nn.functional.cross_entropy(learn.model(data.tensors[0]), data.tensors[1], reduction="none")
+    assert track.stats.seen.tolist() == np.bincount(spy.rows(0)).tolist() == [12] * N
+    assert np.allclose(track.stats.loss, losses.detach().numpy(), atol=1e-6)
