@@ -25,6 +25,12 @@ class NoSampleLoss(ValueError):
     "The loss has no value for a single sample."
 
 
+def bare(tensor: Tensor) -> Tensor:
+    "`tensor` detached, and without a fastai subclass, which slows every operation."
+    tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def plain(obj: Any) -> Any:
     "`obj` detached and in at least single precision. Tensor subclasses are kept, since a loss may dispatch on them."
     if isinstance(obj, Tensor):
@@ -86,6 +92,8 @@ class Meter:
         self.reduction = self.reduction if reduction == "none" else reduction
 
     def __call__(self, pred: Any, yb: tuple[Any, ...], bs: int | None = None) -> Tensor:
+        if self.route == "direct":  # The usual case, which needs none of the care below
+            return self.direct(pred, yb, bs or len(pred))
         pred, yb = plain(pred), tuple(map(plain, yb))
         may_be_random = self.per_sample is not None or not _is_stock(self.loss_func)
         with torch.no_grad(), borrowed_rng() if may_be_random else nullcontext():
@@ -136,7 +144,7 @@ class Meter:
 
     def direct(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "fastai's flat cross-entropy, without the copies that it makes to flatten."
-        func, pred, target = self.loss_func.func, pred.as_subclass(Tensor), yb[0].as_subclass(Tensor).long()
+        func, pred, target = self.loss_func.func, plain(bare(pred)), bare(yb[0]).long()
         pred = pred.movedim(self.loss_func.axis, 1) if pred.ndim > 2 else pred
         target = target if target.ndim == pred.ndim - 1 else target.reshape(bs, *pred.shape[2:])
         values = F.cross_entropy(
@@ -147,7 +155,7 @@ class Meter:
             reduction="none",
             label_smoothing=func.label_smoothing,
         )
-        return self._fold(values, target, bs)
+        return values.float() if values.ndim == 1 and func.weight is None else self._fold(values, target, bs)
 
     def _fold(self, values: Tensor, target: Any, bs: int) -> Tensor:
         "Reduce each sample's values as the loss would reduce that sample."

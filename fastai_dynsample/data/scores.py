@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.data.loss import inner_loss, is_cross_entropy
+from fastai_dynsample.data.loss import bare, inner_loss, is_cross_entropy
 
 # %% ../../nbs/data/scores.ipynb #75bcc701
 def _is_binary_entropy(logits: Tensor, target: Tensor, losses: Tensor) -> bool:
@@ -37,7 +37,7 @@ class Scorer:
         "The scorer for batches like this one, or None if they are not single-label classification."
         if not (isinstance(pred, Tensor) and len(yb) == 1 and isinstance(yb[0], Tensor) and pred.ndim in (1, 2)):
             return None
-        pred, target = pred.detach().as_subclass(Tensor).float(), yb[0].as_subclass(Tensor)
+        pred, target = bare(pred).float(), bare(yb[0])
         if pred.numel() > len(pred):
             if target.numel() == len(pred) and not target.is_floating_point():
                 labels = target[target != getattr(inner_loss(loss_func), "ignore_index", -100)]
@@ -67,8 +67,8 @@ class Scorer:
         label = target.argmax(1) if self.form == "one_hot" else target.reshape(-1).long()
         at = label.clamp(0, self.n_classes - 1).unsqueeze(1)
         best, rival = pred.scatter(1, at, -torch.inf).max(1)
-        margin, probability = pred.gather(1, at).squeeze(1) - best, pred.softmax(1).gather(1, at).squeeze(1)
-        return torch.stack([margin, probability, label.float(), rival.float()])
+        own = pred.gather(1, at).squeeze(1)
+        return torch.stack([own - best, (own - pred.logsumexp(1)).exp(), label.float(), rival.float()])
 
     def blank_unlabelled(self, scores: Array) -> None:
         "Set to NaN the margin of rows whose target is ignored or soft."

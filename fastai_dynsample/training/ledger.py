@@ -18,7 +18,7 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.core.stats import Visits
 from fastai_dynsample.data.feeds import Rows
-from fastai_dynsample.data.loss import plain
+from fastai_dynsample.data.loss import bare, plain
 from fastai_dynsample.data.scores import Scorer
 from fastai_dynsample.training.planner import Epoch, Planner, require_one_plan
 from fastai_dynsample.training.ranks import Ranks, require_equal
@@ -46,7 +46,8 @@ class _Store:
     def read(self) -> Array:
         "All the rows. It lets go of them."
         rows, self.rows = self.rows, None
-        return np.empty(0, np.int64) if rows is None else rows[..., : self.size].cpu().numpy()
+        assert rows is not None
+        return rows[..., : self.size].cpu().numpy()
 
 
 class _Tape:
@@ -58,7 +59,7 @@ class _Tape:
         self.on_xla: list[Tensor] = []
 
     def add(self, *parts: Tensor) -> None:
-        copies = [part.as_subclass(Tensor).detach().clone() for part in parts]
+        copies = [bare(part).clone() for part in parts]
         if copies[0].device.type == "xla":  # It would compile each join, and each place in the store
             self.on_xla.append(self.work(*copies))
             return
@@ -88,6 +89,7 @@ class Ledger:
         self.error: Exception | None = None  # Held back until the other ranks can be told
         self._expected = int(epoch.plan.widths.sum() if epoch.plan else planner.catalog.n) // planner.layout.world
         self._idx = _Store(self._expected)
+        self._recent: list[Array] = []  # Indices that are not yet in that store
         self._batches: list[tuple[int, Array | None]] = []  # The size of each, and which of its rows are real
         self._tapes: list[_Tape] = []  # Of the losses and the class scores, if measured, and then of each judge's masks
         self._form: tuple[bool, Scorer | None] = (False, None)
@@ -111,8 +113,14 @@ class Ledger:
                 entries += [(rule._judge(plain(pred), plain(yb), len(rows.idx)),) for rule in judges]
         for tape, entry in zip(self._tapes, entries):
             tape.add(*entry)
-        self._idx.add(torch.from_numpy(rows.idx))
         self._batches.append((len(rows.idx), rows.real))
+        self._recent.append(rows.idx)
+        if len(self._recent) == _BLOCK_BATCHES:
+            self._store_recent()
+
+    def _store_recent(self) -> None:
+        self._idx.add(torch.from_numpy(np.concatenate([np.empty(0, np.int64), *self._recent])))
+        self._recent = []
 
     def guarded(self, add: Callable[[], None], ranks: Ranks, first: bool) -> None:
         "Run `add` so that an error reaches all ranks: at once at a fit's `first` batch, else when the epoch ends."
@@ -130,6 +138,7 @@ class Ledger:
         "This rank's plan checksum and what it measured; then, for its real rows, their steps, indices and tapes."
         if self.error is not None:
             raise self.error
+        self._store_recent()
         (measured, scorer), batches, self._batches, idx = self._form, self._batches, [], self._idx.read()
         steps = idx if alone else np.repeat(np.arange(len(batches), dtype=np.int32), [size for size, _ in batches])
         columns = [steps, idx, *(tape.read() for tape in self._tapes)]

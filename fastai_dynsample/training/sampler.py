@@ -26,6 +26,7 @@ from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import SampleStats, Visits
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.feeds import Rows
+from fastai_dynsample.data.loss import bare
 from fastai_dynsample.data.scores import Scorer
 from fastai_dynsample.data.source import check_map_style
 from fastai_dynsample.training.binding import refuse_repeats
@@ -269,7 +270,7 @@ class PlanSampler(tud.Sampler[list[int]]):
             if self._planner.uses_losses:
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
-        result = torch.as_tensor(losses).detach().as_subclass(Tensor)
+        result = bare(torch.as_tensor(losses))
         if result.shape not in ((bs,), (bs, 1)):
             raise ValueError(
                 f"`losses` must have shape ({bs},), got {tuple(result.shape)}. Use `reduction='none'`, and average "

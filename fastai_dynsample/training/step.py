@@ -25,9 +25,9 @@ def weigh(pred: Any, weights: Array) -> Any:
     hooked = []
 
     def visit(part: Any) -> Any:
-        if isinstance(part, Mapping | list | tuple):
-            return rebuilt(part, visit)
-        if not (isinstance(part, Tensor) and part.requires_grad and part.ndim):
+        if not isinstance(part, Tensor):
+            return rebuilt(part, visit) if isinstance(part, Mapping | list | tuple) else part
+        if not (part.requires_grad and part.ndim):
             return part
         hooked.append(len(part) == len(weights))
         if not hooked[-1]:
