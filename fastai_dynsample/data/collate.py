@@ -78,7 +78,7 @@ def collate_fastai(dl: Any, items: list[Any]) -> tuple[Array | None, Any]:
 
 def collate_torch(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Array | None, Any]:
     "`collate_fn(items)`, with the rows traced."
-    before = list(items) if isinstance(items, list) else None
+    before = list(items) if isinstance(items, list) and collate_fn is not tud.default_collate else None
     batch = collate_fn(items)
     return None if before is None else _trace(before, items), batch
 
