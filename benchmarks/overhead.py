@@ -51,18 +51,17 @@ def fit(case: str, quick: bool) -> Result:
     if case == "segmentation":
         learn.model, learn.loss_func = segmenter(), CrossEntropyLossFlat(axis=1)
     return compare(
-        lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 8
+        lambda: learn.fit_one_cycle(2, LR), lambda: learn.fit_one_cycle(2, LR, cbs=TrackSamples()), 1 if quick else 30
     )
 
 
 def speed_up(quick: bool) -> Result:
-    """The whole Fashion-MNIST fit with and without SkipEasy(0.5), back to back, so that both meet the same machine."""
+    """The whole Fashion-MNIST fit with SkipEasy(0.5) three times, and without it twice in between."""
     epochs = 2 if quick else 12
     train(learner(fashion(True), 0), 1, [SkipEasy()])  # Warms up
-    ours, stock, again = (
-        train(learner(fashion(quick), 0), epochs, cbs)["seconds"] for cbs in ([SkipEasy()], [], [SkipEasy()])
-    )
-    return {"stock": stock, "ours": (ours + again) / 2, "speed_up": 2 * stock / (ours + again)}
+    times = [train(learner(fashion(quick), 0), epochs, [] if i % 2 else [SkipEasy()])["seconds"] for i in range(5)]
+    ours, stock = float(np.mean(times[::2])), float(np.mean(times[1::2]))
+    return {"stock": stock, "ours": ours, "speed_up": stock / ours}
 
 
 class Pairs:
@@ -83,7 +82,7 @@ def load(case: str, quick: bool) -> Result:
     if "Datasets" in case:
         dataset = Datasets(range(len(x)), [[lambda i: x[i]], [lambda i: int(y[i]), Categorize()]])
     dl = (DataLoader if "torch" in case else TfmdDL)(dataset, 128, shuffle=True, num_workers=0)
-    return compare(lambda: sum(1 for _ in dl), lambda: sum(1 for _ in IndexedDL(dl)), 1 if quick else 10)
+    return compare(lambda: sum(1 for _ in dl), lambda: sum(1 for _ in IndexedDL(dl)), 1 if quick else 40)
 
 
 def runs(quick: bool) -> Iterator[Run]:
