@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 ONE_THREAD = OMP_NUM_THREADS=1
+XLA_TEST = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(ONE_THREAD) .venv-xla/bin/python -m pytest -q
 WORKERS ?= 2
 
 .PHONY: demo test sync-check lint export outputs docs readme bench test-install test-xla
@@ -45,8 +46,10 @@ test-install: $(VENV)/.dev
 	$(RUN) tools/check_install.sh
 
 # torch-xla pins torch, so it has an environment of its own. That is also the oldest torch that is supported.
+# The XLA tests need their own process: autograd counts devices once, at the first backward pass.
 test-xla: .venv-xla/.xla
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(ONE_THREAD) .venv-xla/bin/python -m pytest -q -n $(WORKERS) tests tests_xla
+	$(XLA_TEST) tests_xla
+	$(XLA_TEST) -n $(WORKERS) tests
 
 .venv-xla/.xla: settings.ini
 	$(PYTHON) -m venv .venv-xla
