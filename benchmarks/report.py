@@ -60,7 +60,9 @@ def draw_plot() -> None:
         points = of_method.groupby("budget")[["cpu_seconds", "accuracy"]]
         mean, spread = points.mean(), points.std()
         ax.errorbar(mean.cpu_seconds, mean.accuracy, spread.accuracy, marker=marker, capsize=3, label=str(method))
-    ax.set(xlabel="CPU seconds for the whole fit, one thread", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds")
+    ax.set(
+        xlabel="CPU seconds for the whole fit, one thread", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds"
+    )
     ax.set_xlim(left=0)
     ax.grid(alpha=0.3)
     ax.legend(loc="lower right")
