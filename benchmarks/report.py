@@ -39,6 +39,7 @@ def table(df: pd.DataFrame, by: Sequence[str], columns: dict[str, tuple[str, str
     def key(value: Any) -> str:
         return f"{value:,.10g}" if isinstance(value, float | int) else str(value)
 
+    df = df.sort_values(list(by), key=lambda column: pd.factorize(column)[0])  # Each in order of first appearance
     groups = df.groupby(list(by), sort=False)
     rows = [[*map(key, keys), *(cell(runs[field], form) for field, form in columns.values())] for keys, runs in groups]
     return markdown([*(name.capitalize() for name in by), *columns], rows)

@@ -1,6 +1,8 @@
 -- nbdev links each definition to its source on GitHub, and each name in backticks to its definition.
 -- The repository has no URL and internal names have no entry, so those two kinds of link are taken out.
-local file = assert(io.open(quarto.project.directory .. "/../fastai_dynsample/__init__.py"))
+-- nbdev renders copies of the project in other folders, so Python is asked where the package is.
+local find = "import importlib.util as u; print(u.find_spec('fastai_dynsample').origin, end='')"
+local file = assert(io.open(pandoc.pipe("python", { "-c", find }, "")))
 local init = file:read("a")
 file:close()
 
