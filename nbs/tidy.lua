@@ -26,3 +26,11 @@ function CodeBlock(block)
     return block
   end
 end
+
+-- Pandoc gives a table with long lines equal columns. The browser shares the width better.
+function Table(tbl)
+  for i, spec in ipairs(tbl.colspecs) do
+    tbl.colspecs[i] = { spec[1] }
+  end
+  return tbl
+end

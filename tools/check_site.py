@@ -1,5 +1,6 @@
 """Fails if a notebook has no page in the rendered site, or if an internal link, anchor or image is broken."""
 
+import re
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -22,6 +23,10 @@ class Page(HTMLParser):
         self.links += [values[name] for name in ("href", "src") if name in values]
         self.has_error |= "cell-output-error" in values.get("class", "")
 
+    def handle_data(self, data: str) -> None:
+        "nbdev links each name in backticks, and inside another link that comes out as raw Markdown."
+        self.has_error |= re.search(r"\]\(\S*\.html", data) is not None
+
 
 def problems(site: Path) -> list[str]:
     pages = {path: Page(path) for path in site.rglob("*.html")}
@@ -30,7 +35,7 @@ def problems(site: Path) -> list[str]:
     ]
     found = [f"{path} has no page" for path in wanted if site / path.with_suffix(".html") not in pages]
     for path, page in pages.items():
-        found += [f"{path.relative_to(site)} shows an error"] * page.has_error
+        found += [f"{path.relative_to(site)} shows an error or an unrendered link"] * page.has_error
         for link in page.links:
             url = urlsplit(link)
             if url.scheme or url.netloc:
