@@ -735,8 +735,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fastai_dynsample/training/ledger.py'),
                                                   'fastai_dynsample.training.ledger.Ledger._local': ( 'training/ledger.html#ledger._local',
                                                                                                       'fastai_dynsample/training/ledger.py'),
-                                                  'fastai_dynsample.training.ledger.Ledger._store_recent': ( 'training/ledger.html#ledger._store_recent',
-                                                                                                             'fastai_dynsample/training/ledger.py'),
                                                   'fastai_dynsample.training.ledger.Ledger.add': ( 'training/ledger.html#ledger.add',
                                                                                                    'fastai_dynsample/training/ledger.py'),
                                                   'fastai_dynsample.training.ledger.Ledger.close': ( 'training/ledger.html#ledger.close',

@@ -80,6 +80,7 @@ class _Flips:
         cut = np.where(groups.split, groups.between, -np.inf)
         wrong = np.concatenate([idx[margin < cut[label]] for idx, margin, label in _judged(stats)])
         label, rival = stats._label[wrong], stats._rival[wrong].astype(np.int64)
+        # The extra pair is past all others, so that `rate` never searches off the end.
         self.pairs, self.counts = np.unique(np.append(rival * n + label, n * n), return_counts=True)
         right = groups.sizes - np.bincount(label, minlength=n)
         self.sizes = np.maximum(right + np.bincount(rival, minlength=n), 1)
@@ -102,7 +103,7 @@ def revise_suspects(stats: SampleStats, suspects: Array, visits: Visits) -> Arra
         label, rival = stats._label[idx], stats._rival[idx].astype(np.int64)
         out[idx] = (margin < 0) & (prob * flips.kept[label] < (1 - prob) * flips.rate(rival, label))
     worst = np.flatnonzero(out & (stats._scored >= _LEAST_VISITS))
-    worst = worst[groups.split[stats._label[worst]]]
+    worst = worst[groups.split[stats._label[worst]]]  # In a class that has not split, they are mostly just hard
     worst = worst[np.lexsort((stats._trend[worst], stats._label[worst]))]
     label = stats._label[worst]
     return np.sort(worst[ranges(1, np.bincount(label)) <= _MOST_LEFT_OUT * groups.sizes[label]])

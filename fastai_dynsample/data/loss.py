@@ -155,7 +155,7 @@ class Meter:
             reduction="none",
             label_smoothing=func.label_smoothing,
         )
-        return values.float() if values.ndim == 1 and func.weight is None else self._fold(values, target, bs)
+        return self._fold(values, target, bs)
 
     def _fold(self, values: Tensor, target: Any, bs: int) -> Tensor:
         "Reduce each sample's values as the loss would reduce that sample."

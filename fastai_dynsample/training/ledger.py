@@ -88,8 +88,8 @@ class Ledger:
         self.planner, self.epoch = planner, epoch
         self.error: Exception | None = None  # Held back until the other ranks can be told
         self._expected = int(epoch.plan.widths.sum() if epoch.plan else planner.catalog.n) // planner.layout.world
-        self._idx = _Store(self._expected)
-        self._recent: list[Array] = []  # Indices that are not yet in that store
+        self._idx = _Tape(self._expected)
+        self._idx.add(torch.empty(0, dtype=torch.int64))  # An epoch may end with no batch
         self._batches: list[tuple[int, Array | None]] = []  # The size of each, and which of its rows are real
         self._tapes: list[_Tape] = []  # Of the losses and the class scores, if measured, and then of each judge's masks
         self._form: tuple[bool, Scorer | None] = (False, None)
@@ -114,13 +114,7 @@ class Ledger:
         for tape, entry in zip(self._tapes, entries):
             tape.add(*entry)
         self._batches.append((len(rows.idx), rows.real))
-        self._recent.append(rows.idx)
-        if len(self._recent) == _BLOCK_BATCHES:
-            self._store_recent()
-
-    def _store_recent(self) -> None:
-        self._idx.add(torch.from_numpy(np.concatenate([np.empty(0, np.int64), *self._recent])))
-        self._recent = []
+        self._idx.add(torch.from_numpy(rows.idx))
 
     def guarded(self, add: Callable[[], None], ranks: Ranks, first: bool) -> None:
         "Run `add` so that an error reaches all ranks: at once at a fit's `first` batch, else when the epoch ends."
@@ -138,7 +132,6 @@ class Ledger:
         "This rank's plan checksum and what it measured; then, for its real rows, their steps, indices and tapes."
         if self.error is not None:
             raise self.error
-        self._store_recent()
         (measured, scorer), batches, self._batches, idx = self._form, self._batches, [], self._idx.read()
         steps = idx if alone else np.repeat(np.arange(len(batches), dtype=np.int32), [size for size, _ in batches])
         columns = [steps, idx, *(tape.read() for tape in self._tapes)]
