@@ -8,13 +8,15 @@ from pathlib import Path
 
 import torch
 
-from . import faster, long_tail, noise, overhead, release, scale
+from . import faster, long_tail, noise, other_tasks, overhead, people, release, scale
 from .runs import RESULTS, Suite, hardware
 
 SUITES: dict[str, Suite] = {
     "long_tail": long_tail.runs,
     "faster": faster.runs,
     "noise": noise.runs,
+    "people": people.runs,
+    "other_tasks": other_tasks.runs,
     "overhead": overhead.runs,
     "scale": scale.runs,
     "release": release.runs,

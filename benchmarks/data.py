@@ -14,6 +14,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
 
+CACHE = Path.home() / ".cache" / "fastai_dynsample"
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
@@ -40,7 +41,7 @@ def _idx_file(name: str, header: int) -> Tensor:
     if not folder.exists():  # Debian's dataset-fashion-mnist is not installed
         from torchvision.datasets import FashionMNIST
 
-        folder = Path(FashionMNIST(Path.home() / ".cache" / "fastai_dynsample", download=True).raw_folder)
+        folder = Path(FashionMNIST(CACHE, download=True).raw_folder)
     return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header))
 
 

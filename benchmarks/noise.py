@@ -1,17 +1,15 @@
 """Finding labels that were flipped on purpose, and training despite them. Test labels are left as they are."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
-from sklearn.model_selection import StratifiedKFold
 
-from fastai_dynsample import SkipEasy, SkipNoisy, TrackSamples, label_issues
+from fastai_dynsample import SkipEasy, SkipNoisy, TrackSamples
 
+from .auditing import audit_figures, by_cleanlab, by_label_issues, out_of_fold
 from .data import Data, fashion, flights
 from .runs import Result, Run
 from .training import learner, train
@@ -31,37 +29,10 @@ def corrupted(task: str, noise: str, seed: int, quick: bool) -> tuple[Data, Any]
     return data.labelled(torch.tensor(np.where(flipped, wrong, y))), flipped
 
 
-def audit_figures(flipped: Any, score: Any, is_issue: Any) -> Result:
-    figures = {"flagged": 100 * is_issue.mean()}
-    if flipped.any():
-        figures |= {
-            "auroc": roc_auc_score(flipped, score),
-            "average_precision": average_precision_score(flipped, score),
-        }
-        figures["f1"] = f1_score(flipped, is_issue)
-    return figures
-
-
-def with_cleanlab(data: Data, flipped: Any, seed: int, epochs: int) -> Result:
-    from cleanlab.filter import find_label_issues
-    from cleanlab.rank import get_label_quality_scores
-
-    y, probs = data.y.numpy(), np.zeros((len(data.y), int(data.y.max()) + 1))
-    wall, cpu = time.perf_counter(), time.process_time()
-    for inside, outside in StratifiedKFold(4, shuffle=True, random_state=seed).split(y, y):
-        learn = learner(data.rows(inside), seed)
-        train(learn, epochs)
-        held_out = learner(Data(data.train, data.rows(outside).train), seed).dls.valid
-        probs[outside] = learn.get_preds(dl=held_out)[0].numpy()
-    score, is_issue = -get_label_quality_scores(y, probs), find_label_issues(y, probs, n_jobs=1)
-    times = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
-    return times | audit_figures(flipped, score, is_issue)
-
-
 def run(task: str, noise: str, method: str, seed: int, quick: bool) -> Result:
     (data, flipped), epochs = corrupted(task, noise, seed, quick), 3 if quick else 12
     if method == "cleanlab":
-        return with_cleanlab(data, flipped, seed, epochs)
+        return audit_figures(flipped, *by_cleanlab(data.y, out_of_fold(data, seed, epochs)))
     if method == "flipped rows removed":
         return train(learner(data.rows(~flipped), seed), epochs)
     if method != "TrackSamples":
@@ -70,11 +41,7 @@ def run(task: str, noise: str, method: str, seed: int, quick: bool) -> Result:
         return result | {"flagged": 100 * len(noisy.suspects) / len(flipped)}
     track = TrackSamples()  # This is plain training too, bit for bit
     result = train(learner(data, seed), epochs, [track])
-    assert track.stats is not None
-    wall, cpu, issues = time.perf_counter(), time.process_time(), label_issues(track.stats).sort_index()
-    result["seconds"] += time.perf_counter() - wall
-    result["cpu_seconds"] += time.process_time() - cpu
-    return result | audit_figures(flipped, issues.score, issues.is_issue)
+    return result | audit_figures(flipped, *by_label_issues(track))
 
 
 def runs(quick: bool) -> Iterator[Run]:

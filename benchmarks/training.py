@@ -1,7 +1,7 @@
 """The models, and one timed fastai fit."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import fastai.callback.schedule  # noqa: F401  Gives Learner `fit_one_cycle` and `fine_tune`
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
+from fastai.layers import LinBnDrop
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat, MSELossFlat
 from fastai.tabular.model import TabularModel
@@ -76,27 +77,46 @@ def pretrained_resnet() -> nn.Module:
     return nn.Sequential(nn.Sequential(ShiftAndFlip(), Enlarge(), body), head)
 
 
+def head(ins: int, outs: int) -> nn.Module:
+    """fastai's usual head, for the features of a frozen pretrained model."""
+    return nn.Sequential(*LinBnDrop(ins, 512, p=0.25, act=nn.ReLU(inplace=True)), *LinBnDrop(512, outs, p=0.5))
+
+
+def usual_model(data: Data) -> Any:
+    """An MLP for tables, a head for features and the small CNN for images."""
+    if len(data.train) > 2:
+        return table_model(data)
+    return head(data.train[0].shape[1], int(data.y.max()) + 1) if data.train[0].ndim == 2 else small_cnn()
+
+
 def table_model(data: Data) -> Any:
     sizes = torch.cat([data.train[0], data.test[0]]).amax(0) + 1
     outputs = 1 if data.y.is_floating_point() else int(data.y.max()) + 1
     return TabularModel([(int(n), min(20, int(n))) for n in sizes], data.train[1].shape[1], outputs, [200, 100])
 
 
-def learner(data: Data, seed: int, loader: type | None = None, pretrained: bool = False, **loader_kwargs: Any) -> Any:
-    """The small CNN for images and an MLP for tables. Without a policy, each epoch is a true permutation."""
+def learner(
+    data: Data,
+    seed: int,
+    loader: type | None = None,
+    pretrained: bool = False,
+    model: Callable[[], nn.Module] | None = None,
+    loss_func: Any = None,
+    **loader_kwargs: Any,
+) -> Any:
+    """Without a policy, each epoch is a true permutation."""
     set_seed(seed)
     bs = 32 if pretrained else BS
     train = (loader or gathering(TfmdDL))(
         TensorDataset(*data.train), bs=bs, shuffle=True, drop_last=True, num_workers=0, **loader_kwargs
     )
     dls = DataLoaders(train, gathering(TfmdDL)(TensorDataset(*data.test), bs=256, num_workers=0), device="cpu")
-    loss_func = MSELossFlat() if data.y.is_floating_point() else CrossEntropyLossFlat()
+    loss_func = loss_func or (MSELossFlat() if data.y.is_floating_point() else CrossEntropyLossFlat())
     if pretrained:
         learn = Learner(dls, pretrained_resnet(), loss_func, splitter=lambda model: [params(part) for part in model])
     else:
-        learn = Learner(dls, small_cnn() if len(data.train) == 2 else table_model(data), loss_func)
-    learn.logger = lambda row: None
-    return learn.remove_cb(learn.progress) if hasattr(learn, "progress") else learn
+        learn = Learner(dls, model() if model else usual_model(data), loss_func)
+    return quiet(learn)
 
 
 class CountRows(Callback):
@@ -104,6 +124,11 @@ class CountRows(Callback):
 
     def before_batch(self) -> None:
         self.rows += len(self.learn.yb[0])
+
+
+def quiet(learn: Any) -> Any:
+    learn.logger = lambda row: None
+    return learn.remove_cb(learn.progress) if hasattr(learn, "progress") else learn
 
 
 def train(learn: Any, epochs: int, cbs: Sequence[Any] = (), fine_tune: bool = False) -> Result:
@@ -115,12 +140,15 @@ def train(learn: Any, epochs: int, cbs: Sequence[Any] = (), fine_tune: bool = Fa
         learn.fit_one_cycle(epochs, LR, cbs=[*cbs, count])
     result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
     result |= {"passes": count.rows / len(learn.dls.train_ds), "test_loss": float(learn.final_record[1])}
-    preds, y = learn.get_preds()
+    return result | scores(*learn.get_preds())
+
+
+def scores(preds: Tensor, y: Tensor) -> Result:
     if y.is_floating_point():
-        return result | {"rmse": float((preds.flatten() - y).square().mean().sqrt())}
+        return {"rmse": float((preds.flatten() - y).square().mean().sqrt())}
     right = (preds.argmax(1) == y).numpy()
     recalls = 100 * np.bincount(y, right) / np.bincount(y)
-    return result | {
+    return {
         "accuracy": 100 * right.mean(),
         "balanced_accuracy": recalls.mean(),
         "last_3_recall": recalls[-3:].mean(),

@@ -15,6 +15,7 @@ from .policies.prune import PruneSamples
 from .policies.track import TrackSamples
 from .policies.weight import WeightSamples
 from .report.audit import label_issues
+from .report.fix import fix_labels
 from .report.plots import plot_batches, plot_data_map, plot_sampling
 from .report.show import show_samples
 from .training.answers import Batches, Quotas
@@ -48,6 +49,7 @@ __all__ = [
     "TrackSamples",
     "UnreducedLoss",
     "WeightSamples",
+    "fix_labels",
     "label_issues",
     "load_sampling",
     "plot_batches",

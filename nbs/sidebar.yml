@@ -38,6 +38,7 @@ website:
           - training/checkpoint.ipynb
           - training/saving.ipynb
           - report/audit.ipynb
+          - report/fix.ipynb
           - report/plots.ipynb
           - report/show.ipynb
           - transforms.ipynb
@@ -53,12 +54,15 @@ website:
           - core/arrange.ipynb
           - core/labels.ipynb
           - core/noise.ipynb
+          - core/trust.ipynb
+          - core/doubts.ipynb
           - data/source.ipynb
           - data/collate.ipynb
           - data/feeds.ipynb
           - data/targets.ipynb
           - data/catalog.ipynb
           - data/scores.ipynb
+          - data/tasks.ipynb
           - training/hooks.ipynb
           - training/context.ipynb
           - training/state.ipynb
@@ -83,3 +87,6 @@ website:
           - training/learner_state.ipynb
           - training/checkpoint_file.ipynb
           - policies/classwise.ipynb
+          - report/findings.ipynb
+          - report/predict.ipynb
+          - report/source_rows.ipynb

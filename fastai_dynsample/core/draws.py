@@ -29,11 +29,12 @@ def class_sums(values: Array, codes: Array | None, n_classes: int) -> Array:
     return np.array([values.sum(dtype=np.float64)]) if codes is None else np.bincount(codes, values, n_classes)
 
 
-def typical_at(values: Array, chosen: Array | None) -> Array:
-    "`values`, with those in the mask `chosen` replaced by the median of the others."
-    if chosen is None:
+def as_trusted(values: Array, trust: Array | None) -> Array:
+    "`values`, each moved towards the median of the trusted ones as far as its `trust` falls short of 1."
+    if trust is None or not (known := (trust > 0) & ~np.isnan(values)).any():
         return values
-    return np.where(chosen, np.nanmedian(values[~chosen]), values)
+    typical = np.median(values[known])
+    return np.asarray(np.where(trust > 0, values + (1 - trust) * (typical - values), typical))
 
 
 def per_row(by_class: Array, codes: Array | None) -> Array:

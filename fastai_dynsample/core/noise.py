@@ -5,105 +5,51 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/noise.ipynb #0a82f758
-from collections.abc import Iterator
-
+# %% ../../nbs/core/noise.ipynb #0bfcbf35
 import numpy as np
+import pandas as pd
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.order import ranges
-from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits
+from fastai_dynsample.core.stats import SampleStats, store_of
 
-# %% ../../nbs/core/noise.ipynb #3d3c1a34
-_LEAST_VISITS = 2
-_APART, _APART_ALONE, _LARGE_GROUP = 3.4, 4.0, 100  # Distances between the groups, in standard deviations
-_OUTLIER, _OUTLIER_MARGIN = 4.0, -1.5
-_MOST_LEFT_OUT = 0.75  # Of a class
-
-
-def _judged(stats: SampleStats) -> Iterator[tuple[Array, Array, Array]]:
-    "The samples that have had enough visits, in chunks: their indices, margins and labels."
-    for start in range(0, stats.n, CHUNK):
-        idx = start + np.flatnonzero(stats.scored[start : start + CHUNK] >= _LEAST_VISITS)
-        yield idx, stats.recent_margin[idx], stats.label[idx]
+# %% ../../nbs/core/noise.ipynb #34eef88b
+_BASE, _SURE, _DISPUTED, _SAME_RIVAL, _RISE = 0.62, -0.36, -0.5, 0.37, 3.7
+_MOST_FLAGGED = 1.9  # Times the share of negative margins
+_RARE_BAR = 0.2  # Of the upper quartile of all margins
+_STEADYING = 3  # A class's upper quartile is drawn towards that of all, as by this many samples
 
 
-class _Groups:
-    "Each class's margins as a lower and an upper group, and whether the two are really apart."
-
-    def __init__(self, stats: SampleStats) -> None:
-        self.n_classes = n_classes = int(max(stats.label.max(), stats.rival.max(), 0)) + 1
-        divide = np.zeros(n_classes)
-        for _ in range(10):
-            sizes, sums, squares = moments = np.zeros((3, 2 * n_classes))
-            for _, margin, label in _judged(stats):
-                group = 2 * label.astype(np.int64) + (margin >= divide[label])
-                moments += [np.bincount(group, part, 2 * n_classes) for part in (None, margin, margin**2)]
-            means = sums / np.maximum(sizes, 1)
-            divide = np.minimum(0, (means[::2] + means[1::2]) / 2)
-        self.low, self.high, self.n_low, self.sizes = means[::2], means[1::2], sizes[::2], sizes[::2] + sizes[1::2]
-        within = np.maximum(squares - sums * means, 0).reshape(-1, 2).sum(axis=1) + 1  # The 1 steadies a tiny class
-        self.spread = np.sqrt(within / np.maximum(self.sizes - 2, 1))
-        apart = (self.high - self.low) / self.spread
-        all_apart = apart @ self.n_low / max(self.n_low.sum(), 1) > _APART
-        apart_alone = (apart > _APART_ALONE) & (self.n_low >= _LARGE_GROUP)
-        self.split = (self.high > 0) & (self.n_low > 0) & (all_apart | apart_alone)
-        self.between = self.low + 0.4 * (self.high - self.low)
+def usual_margin(stats: SampleStats) -> Array:
+    return np.asarray((stats.margin + stats.recent_margin) / 2)
 
 
-def _valley(stats: SampleStats, groups: _Groups) -> float:
-    "Where, between the lower groups and 0, the margins of the split classes are scarcest."
-    depth = -np.average(groups.low[groups.split], weights=groups.n_low[groups.split])
-    edges, places = np.linspace(-2, 1, 301), np.linspace(-1, 0, 51)
-    counts = sum(np.histogram(margin[groups.split[label]] / depth, edges)[0] for _, margin, label in _judged(stats))
-    density = np.exp(-0.5 * ((places[:, None] - (edges[1:] + edges[:-1]) / 2) / 0.25) ** 2) @ counts
-    return float(depth * places[density.argmin()])
+def _same_rival(label: Array, rival: Array, disputed: Array, n_classes: int) -> Array:
+    "For each sample, the share of its class's disputes that name its rival."
+    pairs = pd.factorize(label.astype(np.int64) * n_classes + rival)[0]
+    in_class = np.bincount(label, disputed)[label] + 0.5 * (n_classes - 1)
+    return np.asarray((np.bincount(pairs, disputed)[pairs] + 0.5) / in_class)
+
+
+def _fairness(margin: Array, label: Array, rival: Array, sure: float, n_classes: int) -> Array:
+    "What to add to each sample's cut-off, for the sizes of its two classes and how well they are learned."
+    sizes = np.bincount(label, minlength=n_classes)
+    sure_of = pd.Series(margin).groupby(label).quantile(0.75).reindex(range(n_classes), fill_value=0).to_numpy()
+    sure_of = (sure_of * sizes + sure * _STEADYING) / (sizes + _STEADYING)
+    ratio = (sizes[rival] + 1) / (sizes[label] + 1)
+    for_rival = _SURE * np.maximum(1 - ratio, 0) * np.minimum(sure_of[rival] - sure, 0)
+    return np.asarray(for_rival + np.minimum(sure_of[label] - _RARE_BAR * sure * np.maximum(1 - 1 / ratio, 0), 0))
 
 
 def find_issues(stats: SampleStats) -> Array:
     "A mask of the labels that look wrong, judging by all their visits."
-    groups, issues = _Groups(stats), np.zeros(stats.n, bool)
-    cut = np.minimum(_OUTLIER_MARGIN, groups.high - _OUTLIER * groups.spread)
-    if groups.split.any():
-        valley = max(_valley(stats, groups), -max(2, np.log(groups.n_classes)))
-        cut[groups.split] = np.minimum(valley, groups.between)[groups.split]
-    for idx, margin, label in _judged(stats):
-        issues[idx] = margin < cut[label]
+    issues = np.zeros(stats.n, bool)
+    if not len(idx := np.flatnonzero(stats.scored >= store_of(stats).least_visits)):
+        return issues
+    margin, label, rival = usual_margin(stats)[idx], stats.label[idx], stats.rival[idx]
+    n_classes, disputed, mean = int(max(label.max(), rival.max())) + 1, margin < 0, stats.margin[idx]
+    lowest, sure, most = np.quantile(margin, [0.1, 0.75, min(_MOST_FLAGGED * np.mean(mean < 0), 1)])
+    rise = np.mean((stats.recent_margin[idx] - mean)[margin <= lowest])
+    cut = _BASE + _SURE * sure + _DISPUTED * disputed.mean() + _RISE * max(rise, 0)
+    cut += _SAME_RIVAL * np.log(_same_rival(label, rival, disputed, n_classes))
+    issues[idx] = margin < np.minimum(cut, most) + _fairness(margin, label, rival, sure, n_classes)
     return issues
-
-
-class _Flips:
-    "How often each class is given each label, taking a lower group to belong to its samples' rival classes."
-
-    def __init__(self, stats: SampleStats, groups: _Groups) -> None:
-        self.n_classes = n = groups.n_classes
-        cut = np.where(groups.split, groups.between, -np.inf)
-        wrong = np.concatenate([idx[margin < cut[label]] for idx, margin, label in _judged(stats)])
-        label, rival = stats.label[wrong], stats.rival[wrong].astype(np.int64)
-        # The extra pair is past all others, so that `rate` never searches off the end.
-        self.pairs, self.counts = np.unique(np.append(rival * n + label, n * n), return_counts=True)
-        right = groups.sizes - np.bincount(label, minlength=n)
-        self.sizes = np.maximum(right + np.bincount(rival, minlength=n), 1)
-        self.kept = right / self.sizes
-
-    def rate(self, real: Array, label: Array) -> Array:
-        "The share of class `real` that has the wrong `label`."
-        pair = real * self.n_classes + label
-        at = np.searchsorted(self.pairs, pair)
-        return np.asarray((self.counts[at] * (self.pairs[at] == pair) + 0.5) / self.sizes[real])
-
-
-def revise_suspects(stats: SampleStats, suspects: Array, visits: Visits) -> Array:
-    "The sorted indices to leave out: `suspects`, with each of the `visits` judged afresh."
-    groups, out = _Groups(stats), np.zeros(stats.n, bool)
-    if not groups.split.any():
-        return suspects[:0]
-    flips, out[suspects] = _Flips(stats, groups), True
-    for idx, (margin, prob, _, _) in visits.scored():  # Of a sample's visits, the last is written last
-        label, rival = stats.label[idx], stats.rival[idx].astype(np.int64)
-        out[idx] = (margin < 0) & (prob * flips.kept[label] < (1 - prob) * flips.rate(rival, label))
-    worst = np.flatnonzero(out & (stats.scored >= _LEAST_VISITS))
-    worst = worst[groups.split[stats.label[worst]]]  # In a class that has not split, they are mostly just hard
-    worst = worst[np.lexsort((stats.recent_margin[worst], stats.label[worst]))]
-    label = stats.label[worst]
-    return np.sort(worst[ranges(1, np.bincount(label)) <= _MOST_LEFT_OUT * groups.sizes[label]])

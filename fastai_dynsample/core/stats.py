@@ -32,6 +32,8 @@ class Visits:
     loss: Array | None = None
     scores: Array | None = None  # For classification, rows of: margin, label's probability, label, best other class
     measured: Array | None = None  # What a policy's `measure_rows` gave
+    task: str = "classes"
+    doubts: Array | None = None  # For the other tasks, rows of: doubt, part, given, expected, label_mark
 
     def with_loss(self, n: int) -> Array:
         "Which of `n` samples gave a finite loss, as ascending indices."
@@ -42,11 +44,15 @@ class Visits:
 
     def scored(self) -> Iterator[tuple[Array, Array]]:
         "The indices and scores of the visits that have finite ones, in chunks, each sorted by sample and then by time."
-        if self.scores is not None:
-            for start in range(0, max(len(self.idx), 1), CHUNK):
-                rows = start + np.flatnonzero(np.isfinite(self.scores[:, start : start + CHUNK]).all(axis=0))
-                rows = rows[stable_order(self.idx[rows])]
-                yield self.idx[rows], self.scores[:, rows]
+        return _by_sample(self.idx, self.scores)
+
+
+def _by_sample(idx: Array, scores: Array | None) -> Iterator[tuple[Array, Array]]:
+    if scores is not None:
+        for start in range(0, max(len(idx), 1), CHUNK):
+            rows = start + np.flatnonzero(np.isfinite(scores[:, start : start + CHUNK]).all(axis=0))
+            rows = rows[stable_order(idx[rows])]
+            yield idx[rows], scores[:, rows]
 
 
 class Described(Protocol):
@@ -54,7 +60,12 @@ class Described(Protocol):
 
     @property
     def vocab(self) -> list[Any] | None: ...
+    @property
+    def target_names(self) -> list[Any] | None: ...
+    @property
+    def mask_codes(self) -> list[Any] | None: ...
     def item_names(self) -> Any: ...
+    def file_names(self) -> Any: ...
     def stored_labels(self) -> Any: ...
 
 
@@ -75,6 +86,14 @@ BLANKS: dict[str, np.generic] = {
 }
 EVERY_TASKS_FIELDS = ("seen", "last_epoch", "loss")
 CLASS_FIELDS = tuple(name for name in BLANKS if name not in EVERY_TASKS_FIELDS)
+_DOUBT_BLANKS: dict[str, np.generic] = {
+    "doubted": np.int32(0),
+    "doubt": np.float32("nan"),
+    "part": np.int32(-1),
+    **dict.fromkeys(("given", "expected", "label_mark"), np.float32("nan")),
+}
+STORED_BLANKS = BLANKS | _DOUBT_BLANKS
+DOUBTED_TASKS = ("tags", "values", "positions")
 _NOT_IN_THE_TABLE = ("scored", "recent_margin", "label", "rival")
 FIELD_OF_KEY = {"_scored": "scored", "_trend": "recent_margin", "_label": "label", "_rival": "rival"}  # In saved state
 
@@ -89,6 +108,9 @@ class Store:
     dataset: Described | None = None
     watching: bool = False
     wanted: set[str] = field(default_factory=set)  # The fields that hooks have read
+    task: str = "classes"  # Of the latest scores: 'classes', 'tags', 'values' or 'positions'
+    unscored: str = ""  # Why the latest fit's rows were not scored
+    is_predicted: bool = False  # Are these from one pass of prediction, and not from training?
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "dataset": None}
@@ -101,6 +123,11 @@ class Store:
         "Have class scores been recorded?"
         return "margin" in self.arrays
 
+    @property
+    def least_visits(self) -> int:
+        "The visits that it takes to be flagged. In training, the first may meet an untrained model."
+        return 1 if self.is_predicted else 2
+
     @contextmanager
     def watch(self) -> Iterator[None]:
         "Note which fields a hook reads, so that reading one that will never be measured can be refused."
@@ -112,17 +139,17 @@ class Store:
 
     def read(self, name: str) -> Array:
         "A field, read-only, without that counting as a hook's reading it."
-        return np.broadcast_to(self.arrays.get(name, BLANKS[name]), self.n)
+        return np.broadcast_to(self.arrays.get(name, STORED_BLANKS[name]), self.n)
 
     def writable(self, name: str) -> Array:
         if name not in self.arrays:
-            self.arrays[name] = np.full(self.n, BLANKS[name])
+            self.arrays[name] = np.full(self.n, STORED_BLANKS[name])
         return self.arrays[name]
 
-    def identity(self) -> dict[str, Any]:
-        "The `item` and `label` columns."
+    def identity(self, stored: bool = True) -> dict[str, Any]:
+        "The `item` and `label` columns. With `stored`, the dataset's labels stand in if some were not measured."
         measured = self.read("label").copy()
-        labels = self.dataset.stored_labels() if self.dataset is not None and measured.min() < 0 else None
+        labels = self.dataset.stored_labels() if stored and self.dataset is not None and measured.min() < 0 else None
         if self.dataset is None:
             warnings.warn(
                 "These stats were loaded without their data, so `item` is empty and classes are numbers. "
@@ -209,8 +236,12 @@ def record(stats: SampleStats, visits: Visits) -> None:
         if not (finite := np.isfinite(loss)).all():
             idx, loss = idx[finite], loss[finite]
         store.writable("loss")[idx] = loss  # Of repeated indices, NumPy keeps the last value
+    if visits.task != store.task and (visits.scores is not None or visits.doubts is not None):
+        store.task, store.arrays = visits.task, {k: v for k, v in store.arrays.items() if k not in _DOUBT_BLANKS}
     for idx, scores in visits.scored():
         _record_scores(store, idx, scores)
+    for idx, doubts in _by_sample(visits.idx, visits.doubts):
+        _record_doubts(store, idx, doubts)
     stats.epochs += 1
 
 
@@ -253,6 +284,25 @@ def _record_scores(store: Store, idx: Array, scores: Array) -> None:
     old["variability"][ids] = np.sqrt((squares + summed((prob - np.repeat(mean, added)) ** 2)) / total)
     old["confidence"][ids] = mean
     old["scored"][ids] = before + added
+
+
+def _record_doubts(store: Store, idx: Array, doubts: Array) -> None:
+    "The same for the other tasks."
+    old = {name: store.writable(name) for name in _DOUBT_BLANKS}
+    if not len(idx):
+        return
+    latest = dict(zip(("doubt", "part", "given", "expected", "label_mark"), doubts))
+    firsts = np.flatnonzero(np.diff(idx, prepend=-1))
+    ids, added = idx[firsts], np.diff(firsts, append=len(idx))
+    changed = latest["label_mark"] != np.roll(latest["label_mark"], 1)
+    changed[firsts] = latest["label_mark"][firsts] != old["label_mark"][ids]
+    since = np.maximum.reduceat(np.where(changed, np.arange(len(idx)), -1), firsts)  # Each sample's last change, or -1
+    before = np.where(since < 0, old["doubted"][ids], firsts - since).astype(np.int64)
+    weighted = np.add.reduceat(latest.pop("doubt") * np.maximum(ranges(before + 1, added), 0), firsts)
+    earlier, total = np.where(before > 0, old["doubt"][ids], 0) * before * (before + 1), before + added
+    old["doubt"][ids], old["doubted"][ids] = (earlier + 2 * weighted) / (total * (total + 1)), total
+    for name, values in latest.items():
+        old[name][ids] = values[firsts + added - 1]
 
 
 def made_up(stats: SampleStats, gap: bool = False) -> SampleStats:

@@ -24,6 +24,9 @@ from fastai_dynsample.data.source import is_a
 from fastai_dynsample.data.targets import (
     Targets,
     column,
+    input_files,
+    label_list,
+    label_reader,
     loaded_targets,
     rows_of,
     some_labels,
@@ -46,6 +49,8 @@ def _token(item: Any) -> str:
 
 class Catalog:
     "The samples of a training dataset, or just their number."
+
+    mask_codes: list[Any] | None = None  # The names of a mask's classes, which fastai keeps on the loader
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -277,6 +282,26 @@ class Catalog:
         if self.items is not None and isinstance(self.items[0], str | PurePath):
             return list(self.items)
         return self.split[0] if self.split else np.arange(self.n)
+
+    def file_names(self) -> Any:
+        "Each sample's file, where the items are the rows of a DataFrame that name one."
+        files = input_files(self._root) if isinstance(self.items, pd.DataFrame) else None
+        return files if files is None or self._positions is None else [files[i] for i in self._positions.tolist()]
+
+    @property
+    def target_names(self) -> list[Any] | None:
+        "The columns that the labels are read from, if that is known."
+        if self._is_table:
+            return list(self._root.y_names)
+        if not isinstance(self.items, pd.DataFrame) or (reader := label_reader(self._root)) is None:
+            return None
+        columns = label_list(self._root).items.columns
+        return [columns[name] if isinstance(name, int) else name for name in reader.cols]
+
+    @property
+    def source(self) -> Any:
+        "The dataset that this one is a `Subset` of, if any."
+        return None if self._positions is None else self._root
 
     @cached_property
     def vocab(self) -> list[Any] | None:

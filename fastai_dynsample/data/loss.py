@@ -81,6 +81,8 @@ _TRIAL_ROWS = 16
 class SampleLosses:
     "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
 
+    logits: Callable[[Any], Any] | None = None  # An older export lacks it
+
     def __init__(self, loss_func: Any, per_sample: Callable[..., Any] | None = None) -> None:
         self.loss_func, self.per_sample = loss_func, per_sample
         self.reduction, self.route = "mean", ""
@@ -221,6 +223,13 @@ def sample_losses_of(wrapper: "UnreducedLoss") -> SampleLosses:
     return wrapper._meter  # Exported Learners know it by this name
 
 
+def unwrapped(loss_func: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+    "The loss inside an `UnreducedLoss` and its `logits`, or else `loss_func` itself."
+    if isinstance(loss_func, UnreducedLoss):
+        return loss_func.loss_func, sample_losses_of(loss_func).logits
+    return loss_func, None
+
+
 def _sizes(obj: Any) -> list[int]:
     "The length of the first tensor in `obj`, if it has one."
     return [len(leaf) for leaf in leaves(obj) if leaf.ndim][:1]
@@ -257,16 +266,20 @@ class UnreducedLoss(nn.Module):
         self,
         loss_func: Callable[..., Any],  # Any loss. Its `activation`, `decodes`, `y_int` and `reduction` show through
         per_sample: Callable[..., Any] | None = None,  # `per_sample(pred, *yb)` gives losses that cannot be inferred
+        logits: Callable[[Any], Any] | None = None,  # `logits(pred)` gives the scores in a tuple or dict output
     ) -> None:
         super().__init__()
         if not callable(loss_func) or isinstance(loss_func, type):
             raise TypeError(f"`loss_func` must be a loss function or an instance of a loss class, got {loss_func!r}.")
         function("per_sample", per_sample)
+        function("logits", logits)
         if isinstance(loss_func, UnreducedLoss):
-            loss_func, per_sample = loss_func.loss_func, per_sample or sample_losses_of(loss_func).per_sample
+            inner = sample_losses_of(loss_func)
+            loss_func, per_sample, logits = loss_func.loss_func, per_sample or inner.per_sample, logits or inner.logits
         self.loss_func: Any = loss_func
         self.losses: Tensor | None = None
         self._meter: SampleLosses = SampleLosses(loss_func, per_sample)
+        self._meter.logits = logits
 
     def forward(self, pred: Any, *yb: Any, **kwargs: Any) -> Any:
         loss = self.loss_func(pred, *yb, **kwargs)

@@ -6,9 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/data/targets.ipynb #297f8034
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -108,10 +110,29 @@ def _vocab(tfms: Iterable[Any]) -> list[Any] | None:
     return next((list(t.vocab) for t in tfms if is_a(t, "Categorize")), None)
 
 
-def _label_list(dataset: Any) -> Any:
+def label_list(dataset: Any) -> Any:
     "The list of a `Datasets` that holds its labels: the first target with a vocab, else the first target."
     lists = dataset.tls[dataset.n_inp :]
     return next((tl for tl in lists if _vocab(tl.fs) is not None), lists[0] if len(lists) else None)
+
+
+def label_reader(dataset: Any) -> Any:
+    "The `ColReader` that gives a dataset's labels, if one does."
+    tl = label_list(dataset) if is_a(dataset, "Datasets") else None
+    return tl.fs[0] if tl is not None and len(tl.fs) and is_a(tl.fs[0], "ColReader") else None
+
+
+def input_files(dataset: Any) -> list[Any] | None:
+    "The file that each row of a `Datasets` over a DataFrame names as its input, if its first getter gives one."
+    if not (is_a(dataset, "Datasets") and len(dataset) and len(dataset.tls[0].fs)):
+        return None
+    getter, items = dataset.tls[0].fs[0], dataset.tls[0].items
+    with borrowed_rng():
+        if not (isinstance(first := getter(items.iloc[0]), str | PurePath) and os.path.isfile(first)):
+            return None
+        if is_a(getter, "ColReader"):  # The name as the user wrote it, without the folder and suffix that are added
+            return list(items.iloc[:, name] if isinstance(name := getter.cols[0], int) else items[name])
+        return [getter(row) for row in rows_of(items)]
 
 
 def vocab_of(dataset: Any) -> list[Any] | None:
@@ -120,14 +141,14 @@ def vocab_of(dataset: Any) -> list[Any] | None:
     if is_a(dataset, "Tabular"):
         return _vocab(dataset.procs.fs)
     if is_a(dataset, "Datasets"):
-        return None if (tl := _label_list(dataset)) is None else _vocab(tl.fs)
+        return None if (tl := label_list(dataset)) is None else _vocab(tl.fs)
     classes = getattr(dataset, "__dict__", {}).get("classes")
     return classes if isinstance(classes, list) and getattr(dataset, "target_transform", None) is None else None
 
 
 def some_labels(dataset: Any, idx: Iterable[int]) -> list[str]:
     "A few labels of a `Datasets`, as text. One that the vocab lacks is left for the loader to report."
-    tl, found = _label_list(dataset), []
+    tl, found = label_list(dataset), []
     with borrowed_rng(), dataset.set_split_idx(1):
         for i in idx:
             with suppress(KeyError, SkipItemException):
@@ -168,7 +189,7 @@ def stored_targets(dataset: Any) -> Targets | None:
     if is_a(dataset, "Tabular") and len(dataset.y_names):
         values = dataset.targ.to_numpy(np.float64 if vocab is None else None)
         values = values[:, 0] if values.shape[1] == 1 else values
-    elif is_a(dataset, "Datasets") and (tl := _label_list(dataset)) is not None:
+    elif is_a(dataset, "Datasets") and (tl := label_list(dataset)) is not None:
         with borrowed_rng():
             values = _from_list(tl)
     elif is_plain(dataset, tud.TensorDataset) and len(dataset.tensors) > 1:

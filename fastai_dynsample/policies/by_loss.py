@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.checks import Array, amounts, choice, number
-from fastai_dynsample.core.draws import typical_at
+from fastai_dynsample.core.draws import as_trusted
 from fastai_dynsample.core.order import pick, rank_share
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
@@ -39,7 +39,7 @@ class SampleByLoss(SamplePolicy):
         self.stale_boost, self.frac = number("stale_boost", stale_boost, 0, 1), number("frac", frac, 0, above=True)
 
     def rate(self, ctx: Context) -> Array:
-        priority = typical_at(self.priority, ctx.scored_only)  # So that it does not chase rows that will not train
+        priority = as_trusted(self.priority, ctx.trust)  # So that it does not chase doubted labels
         rate: Array = np.maximum(priority, 1e-30, dtype=np.float64)  # If all are 0, the draw is uniform
         rate *= max(1, round(self.frac * len(ctx.pool))) / pick(rate, ctx.pool).sum()
         return rate

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from fastai_dynsample.core.checks import Array, number
-from fastai_dynsample.core.draws import class_sums, draw_by_claim, fill, per_row, typical_at
+from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
 from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
@@ -102,7 +102,7 @@ class SkipEasy(SamplePolicy):
         usual = mean * max(1, ctx.notes["full size"] / max(counts.sum(), 1))
         caps = np.minimum(_MOST_VISITS * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
         floor = np.minimum(usual * self.budget * _FLOOR, mean)
-        need = _need(pick(typical_at(self._smooth, ctx.scored_only), ctx.pool))
+        need = _need(pick(as_trusted(self._smooth, ctx.trust), ctx.pool))
         rate = fill(need, counts - floor * left, codes, caps - floor)
         rate += per_row(floor.astype(np.float32), codes)
         return np.minimum(rate, per_row(caps.astype(np.float32), codes), out=rate), usual

@@ -9,28 +9,29 @@ __all__ = ['SkipNoisy']
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.noise import revise_suspects
+from fastai_dynsample.core.trust import revise_trust
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/noisy.ipynb #e3f08eab
-_WARM_UP = 0.15  # The share of a fit that passes before the first suspects are named
+_BEFORE_DOUBTS, _BEFORE_SUSPECTS = 0.08, 0.15  # The shares of a first fit that pass before there are any
 _RESCORE_EVERY = 3  # In epochs
 _BORDERLINE = 0.3  # The share of suspects, nearest the cut-off, that is rescored in every epoch
 
 # %% ../../nbs/policies/noisy.ipynb #680c24c2
 class SkipNoisy(SamplePolicy):
-    "Leaves out samples whose labels look wrong. `.suspects` holds their sorted indices."
+    "Lowers the weight of doubtful labels, and leaves out the worst. `.suspects` holds the sorted indices of those."
 
-    uses_losses, state_attrs, plans_are_pure = True, ("suspects", "_rested"), True
+    uses_losses, state_attrs, plans_are_pure = True, ("suspects", "_trust", "_rested"), True
     suspects: Array = np.empty(0, np.int64)
+    _trust: Array = np.empty(0, np.float32)  # Each sample's loss weight, once it has judged any
     _rested = 0  # Epochs for which the suspects have been out
 
     def prepare_plans(self, ctx: Context) -> None:
         ctx.require("margin")
 
     def init_state(self, ctx: Context) -> None:
-        self.suspects, self._rested = np.empty(0, np.int64), 0
+        self.suspects, self._trust, self._rested = np.empty(0, np.int64), np.empty(0, np.float32), 0
 
     @property
     def _rescores_all(self) -> bool:
@@ -53,10 +54,15 @@ class SkipNoisy(SamplePolicy):
         chosen[self._to_rescore(ctx)] = True
         return chosen
 
+    def trust_labels(self, ctx: Context) -> Array | None:
+        return self._trust if len(self._trust) else None
+
     def update_state(self, ctx: Context) -> None:
         acted = ctx.acts_in(ctx.epoch)
         if acted and len(self.suspects):
             self._rested = 0 if self._rescores_all else self._rested + 1
-        is_warm = ctx.n_epoch is None or (ctx.epoch + 1) / ctx.n_epoch >= _WARM_UP or len(self.suspects)
-        if is_warm and (acted or ctx.acts_in(ctx.epoch + 1)):
-            self.suspects = revise_suspects(ctx.stats, self.suspects, ctx.visits)
+        done = 1 if ctx.n_epoch is None or len(self.suspects) else (ctx.epoch + 1) / ctx.n_epoch
+        if (done >= _BEFORE_DOUBTS or len(self._trust)) and (acted or ctx.acts_in(ctx.epoch + 1)):
+            self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
+            self._trust[self.suspects] = 0  # Format 1 saved these alone
+            self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS)

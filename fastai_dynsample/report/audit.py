@@ -5,17 +5,25 @@
 # %% auto #0
 __all__ = ['label_issues']
 
-# %% ../../nbs/report/audit.ipynb #4a1716ad
+# %% ../../nbs/report/audit.ipynb #c12a2cb0
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastai.learner import Learner
 
-from fastai_dynsample.core.noise import find_issues
+from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.stats import SampleStats, store_of
+from fastai_dynsample.report.findings import findings
+from fastai_dynsample.report.predict import predicted_stats
 from fastai_dynsample.training.policy import SamplePolicy
 
-# %% ../../nbs/report/audit.ipynb #206fb0e8
+# %% ../../nbs/report/audit.ipynb #d1438d77
+_HOW_TO_MEASURE = (
+    "Fit with a policy that measures losses, such as TrackSamples(); in a plain loop, pass `pred` and `yb` to `update`."
+)
+
+
 def stats_of(source: Any, what: str, classified: bool = False) -> SampleStats:
     "The stats of a policy, or stats themselves, if they hold what `what` needs."
     stats = source.stats if isinstance(source, SamplePolicy) else source
@@ -28,20 +36,39 @@ def stats_of(source: Any, what: str, classified: bool = False) -> SampleStats:
         )
     if classified and not store_of(stats).classified:
         raise ValueError(
-            f"{what} needs classification stats, and these have none. They come from a fit for single-label "
-            "classification with a policy that measures losses, such as TrackSamples(); in a plain loop, pass `pred` "
-            "and `yb` to `update`."
+            f"{what} needs classification stats, and these have none. They come only from single-label "
+            f"classification. {_HOW_TO_MEASURE}"
         )
     return stats
 
-# %% ../../nbs/report/audit.ipynb #07a5b8e4
+
+def can_audit(stats: SampleStats) -> bool:
+    return store_of(stats).classified or store_of(stats).task != "classes"
+
+
+def _chosen_loader(learn: Any, ds_idx: Any, dl: Any) -> Any:
+    if dl is not None and ds_idx is not None:
+        raise ValueError("Give `ds_idx` or `dl`, not both.")
+    if dl is not None:
+        return dl
+    if (at := whole("ds_idx", 1 if ds_idx is None else ds_idx, 0)) >= len(learn.dls.loaders):
+        raise ValueError(f"`ds_idx` is {at}, but the Learner has only {len(learn.dls.loaders)} loader(s).")
+    return learn.dls[at]
+
+# %% ../../nbs/report/audit.ipynb #916c0c8b
 def label_issues(
-    stats: SampleStats,  # From a fit for single-label classification
+    stats: Any,  # A fitted policy or its `.stats`, to audit what it trained on; or a Learner, to audit other data
+    ds_idx: int | None = None,  # With a Learner: which of its loaders. By default 1, the validation set
+    *,
+    dl: Any = None,  # With a Learner: any other loader that gives labels
 ) -> pd.DataFrame:
     "Every sample by `idx`, most suspect first: its `item`, `label`, `suggested` label, `score` and `is_issue`."
-    stats = stats_of(stats, "label_issues", classified=True)
-    issues, score = find_issues(stats), -stats.recent_margin
-    suggested = np.where(issues | (score > 0), stats.rival, stats.label)
-    columns = {"suggested": store_of(stats).class_names(suggested), "score": score, "is_issue": issues}
-    table = pd.DataFrame({**store_of(stats).identity(), **columns}, index=pd.RangeIndex(stats.n, name="idx"))
-    return table.iloc[np.argsort(-score, kind="stable")]
+    if isinstance(stats, Learner):
+        stats = predicted_stats(stats, _chosen_loader(stats, ds_idx, dl))
+    elif ds_idx is not None or dl is not None:
+        raise TypeError("To audit `ds_idx` or `dl`, pass the Learner first, as in `label_issues(learn, ds_idx=1)`.")
+    if not can_audit(stats := stats_of(stats, "label_issues")):
+        why = store_of(stats).unscored or f"no outputs were measured. {_HOW_TO_MEASURE}"
+        raise ValueError(f"These labels cannot be audited: {why}")
+    table = pd.DataFrame(findings(stats), index=pd.RangeIndex(stats.n, name="idx"))
+    return table.iloc[np.argsort(-table["score"].to_numpy(), kind="stable")]

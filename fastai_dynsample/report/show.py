@@ -6,12 +6,15 @@
 __all__ = ['show_samples']
 
 # %% ../../nbs/report/show.ipynb #1ed08bb1
+import os
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from fastai.learner import Learner
 from fastai.torch_core import TensorImageBase
 from fastcore.foundation import L
 from PIL.Image import Image
@@ -21,7 +24,8 @@ from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.source import borrowed_rng, is_a
 from fastai_dynsample.policies.prune import PruneSamples
-from fastai_dynsample.report.audit import label_issues, stats_of
+from fastai_dynsample.report.audit import can_audit, label_issues, stats_of
+from fastai_dynsample.report.predict import predicted_stats
 
 # %% ../../nbs/report/show.ipynb #a6077914
 def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
@@ -42,21 +46,24 @@ def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
 
 def _notes(stats: SampleStats, idx: Array) -> pd.DataFrame:
     "What is known of each sample, to show beside it."
-    notes = (
-        label_issues(stats).loc[idx, ["label", "suggested"]]
-        if store_of(stats).classified
-        else stats.to_df().loc[idx, ["label"]]
-    )
+    table = label_issues(stats) if can_audit(stats) else stats.to_df()
+    if "file" not in table and isinstance(item := table["item"].iloc[0], str | PurePath) and os.path.isfile(item):
+        table["file"] = table["item"]
+    notes = table.loc[idx, table.columns.intersection(["file", "label", "suggested", "target"])]
     return notes.assign(loss=stats.loss[idx]).dropna(axis=1, how="all")
 
 
+def _as_text(label: Any) -> str:
+    if isinstance(label, tuple):
+        return ";".join(map(_as_text, label))
+    return f"{label:.3g}" if isinstance(label, float) else str(label)
+
+
 def _title(idx: int, note: dict[str, Any]) -> str:
-    label = note.get("label", "")
-    label = (
-        ";".join(map(str, label)) if isinstance(label, tuple) else f"{label:.3g}" if isinstance(label, float) else label
-    )
-    doubt = f" → {note['suggested']}?" if note.get("suggested", label) not in (label, None) else ""
-    return f"{label}{doubt}\n#{idx}" + (f", loss {note['loss']:.2f}" if "loss" in note else "")
+    label, suggested = _as_text(note.get("label", "")), note.get("suggested")
+    doubt = "" if pd.isna(suggested) or _as_text(suggested) == label else f" → {_as_text(suggested)}?"
+    loss = f", loss {note['loss']:.2f}" if "loss" in note else ""
+    return f"{label}{doubt}\n#{idx}{loss}" + (f"\n{PurePath(str(note['file'])).name}" if "file" in note else "")
 
 
 def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize: Any) -> None:
@@ -71,20 +78,22 @@ def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize:
         raise ValueError(f"`ax` has {len(axes)} axes for {len(items)} samples. Give one for each, or lower `max_n`.")
     for axis, item, idx, note in zip(axes, items, notes.index, notes.to_dict("records")):
         dataset.show(item, ctx=axis)
-        axis.set_title(_title(idx, note), fontsize=10)
+        axis.set_title(_title(idx, note), fontsize=10, parse_math=False)
     for axis in axes:
         axis.axis("off")
 
 # %% ../../nbs/report/show.ipynb #ad4e317b
 def show_samples(
-    source: Any,  # A policy, or its `.stats`
+    source: Any,  # A policy or its `.stats`, for the training set; or a Learner, for its validation set
     which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect', or some indices
     max_n: int = 8,  # The most to show
     ax: Sequence[Any] | None = None,  # For images, an axes for each
     figsize: tuple[float, float] | None = None,  # For images, the size of a new figure
 ) -> pd.DataFrame | None:
-    "Show some training items with their label, suggested label and loss. Text and table rows are returned as a table."
-    stats = stats_of(source, "show_samples")
+    "Show some items with their label, suggested label and loss. Text and table rows are returned as a table."
+    stats = (
+        predicted_stats(source, source.dls.valid) if isinstance(source, Learner) else stats_of(source, "show_samples")
+    )
     catalog = store_of(stats).dataset
     if not isinstance(catalog, Catalog) or not is_a(catalog.dataset, "Datasets", "Tabular"):
         raise TypeError(

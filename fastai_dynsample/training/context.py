@@ -40,6 +40,7 @@ class Draft:
     own_sampling: str | None = None  # See `Planner`
     allowed: Array | None = None  # What the selections let through; None for the training split
     scored_only: Array | None = None
+    trust: Array | None = None
     resize: Callable[[int], int] = int
     quotas: Quotas | None = None
     by_rate: bool = False
@@ -159,6 +160,10 @@ class Context:
     @property
     def scored_only(self) -> Array | None:
         return self._draft.scored_only
+
+    @property
+    def trust(self) -> Array | None:
+        return None if self._draft.trust is None else _read_only(self._draft.trust)
 
     def resized(self, size: int) -> int:
         return self._draft.resize(size)

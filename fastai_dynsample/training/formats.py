@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array, as_array
-from fastai_dynsample.core.stats import BLANKS, FIELD_OF_KEY, SampleStats, store_of
+from fastai_dynsample.core.stats import FIELD_OF_KEY, STORED_BLANKS, SampleStats, store_of
 from fastai_dynsample.training.binding import sort_key
 from fastai_dynsample.training.files import check_format
 from fastai_dynsample.training.hooks import Policy, SamplingState, record_of
@@ -26,7 +26,7 @@ from fastai_dynsample.training.state import argument_names, names_its_state, put
 
 # %% ../../nbs/training/formats.ipynb #67f649d5
 KIND = "saved sampling state"
-_FORMAT, _VERSION = "fastai_dynsample", 1
+_FORMAT, _VERSION = "fastai_dynsample", 2
 _KEY_OF_FIELD = {name: key for key, name in FIELD_OF_KEY.items()}
 _COMMON = ("fingerprint", "entropy", "next_epoch", "loader_rng")
 
@@ -75,6 +75,7 @@ def snapshot(
         "n": shared.stats.n,
         "epochs": shared.stats.epochs,
         "fields": list(fields),
+        "task": store.task,
         "history": store.history,
         "policies": [
             _entry(policy, states[id(policy)] if states else settled_state_of(policy), place, arrays)
@@ -89,9 +90,10 @@ def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SamplingS
     stats = SampleStats(header["n"])
     stats.epochs, store = header["epochs"], store_of(stats)
     store.history = [(total, dict(counts)) for total, counts in header["history"]]
+    store.task = header.get("task", "classes")  # Version 1 scored no other
     for key in header["fields"]:
         name = FIELD_OF_KEY.get(key, key)
-        store.arrays[name] = arrays[f"stats/{key}"].astype(BLANKS[name].dtype).reshape(stats.n)
+        store.arrays[name] = arrays[f"stats/{key}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)
     common = {name: header[name] for name in _COMMON}
     return SamplingState(stats, **common, loaded=True, epochs_jumped=header.get("epochs_jumped", 0))
 

@@ -98,6 +98,9 @@ class Policy:
     def score_only(self, ctx: Context) -> Any:
         "A boolean mask of the samples that are measured with weight 0, if they are drawn."
 
+    def trust_labels(self, ctx: Context) -> Any:
+        "How far each sample's label is trusted, from 0 to 1. It scales the loss weight, and what its loss counts for."
+
     def resize_epoch(self, size: int, ctx: Context) -> int | None:
         "The number of samples for an epoch that would otherwise have `size`."
         return None

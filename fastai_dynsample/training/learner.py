@@ -210,7 +210,7 @@ class LearnerAdapter:
         if first := not self.run.has_recorded:  # What would go wrong later, or silently, is refused at the first batch
             check_order(self.loaded_target, self.learn)
             self.data.catalog.check_claimed_labels(rows.idx, self.loaded_target)
-            plan, weighing = self.run.plan, ("loss_weight", "draw_samples", "score_only")
+            plan, weighing = self.run.plan, ("loss_weight", "draw_samples", "score_only", "trust_labels")
             if (plan is not None and plan.pads) or any(has_hook(policy, *weighing) for policy in self.run.policies):
                 weigh(self.learn.pred, np.ones(len(rows.idx), np.float32))
         return self.reporter.report(len(rows.idx), first, shifted)

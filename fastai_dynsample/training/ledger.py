@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/ledger.ipynb #59403bd7
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from torch import Tensor
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.core.plan import Rows
+from fastai_dynsample.core.stats import DOUBTED_TASKS, Visits
 from fastai_dynsample.data.loss import bare
-from fastai_dynsample.data.scores import ClassScores
+from fastai_dynsample.data.scores import RowScores
 
 # %% ../../nbs/training/ledger.ipynb #10f040ca
 Columns = dict[str, Array]
@@ -40,6 +42,8 @@ class _Tape:
         if copies[0].is_xla:  # It would compile each join, and each place in `rows`
             self.on_xla.append(self.work(*copies))
             return
+        if self.block and any(old.shape[1:] != new.shape[1:] for old, new in zip(self.block[0], copies)):
+            self._work_on_block()
         self.block.append(copies)
         self.block_values += copies[0].numel()
         if len(self.block) == _BLOCK_BATCHES or self.block_values > _BLOCK_VALUES:
@@ -76,17 +80,19 @@ class Ledger:
         self._idx, self._size = np.empty(expected, np.int64), 0
         self._batches: list[tuple[int, int, Array | None]] = []  # Each one's step, its size, and which rows are real
         self._tapes: dict[str, _Tape] = {}
-        self._class_scores: ClassScores | None = None
 
     def __bool__(self) -> bool:
         return bool(self._batches or self.earlier)
 
-    def add(self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scores: ClassScores | None) -> None:
-        "One batch. The entry 'scores' holds the output and the target, which `scores` works on."
+    def add(self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scorer: RowScores | None) -> None:
+        "One batch. The entry that is named for the task of `scorer` holds the output and the target."
+        if scorer and not scorer.in_blocks:
+            with torch.no_grad():
+                entries = entries | {scorer.task: (scorer(*map(bare, entries[scorer.task])).T,)}
         if not self._batches:
-            self._class_scores = scores
             self._tapes = {name: _Tape(self.expected) for name in entries}
-            self._tapes |= {"scores": _Tape(self.expected, scores)} if scores else {}
+            if scorer:
+                self._tapes[scorer.task] = _Tape(self.expected, scorer if scorer.in_blocks else torch.t)
         if entries.keys() != self._tapes.keys():
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
         for name, entry in entries.items():
@@ -105,12 +111,17 @@ class Ledger:
         columns = {"idx": self._idx[: self._size], **{name: tape.read() for name, tape in self._tapes.items()}}
         if self.with_steps:
             columns["step"] = np.repeat(np.array(steps, np.int32), sizes)
-        if self._class_scores is not None:
-            self._class_scores.blank_unlabelled(columns["scores"])
         if any(real is not None for real in reals):
             real = np.concatenate([np.ones(size, bool) if real is None else real for size, real in zip(sizes, reals)])
             columns = {name: column[..., real] for name, column in columns.items()}
         return joined([self.earlier, columns])
+
+
+def visits_in(columns: Columns) -> Visits:
+    "What a ledger read, as the visits of an epoch."
+    task = next((task for task in DOUBTED_TASKS if task in columns), "classes")
+    visits = Visits(columns.get("idx", np.empty(0, np.int64)), columns.get("loss"), columns.get("classes"))
+    return visits if task == "classes" else replace(visits, task=task, doubts=columns[task])
 
 
 def joined(parts: Sequence[Columns]) -> Columns:
@@ -118,6 +129,8 @@ def joined(parts: Sequence[Columns]) -> Columns:
     parts = [part for part in parts if part]
     if len(parts) < 2:
         return parts[0] if parts else {}
+    unshared = {task for task in DOUBTED_TASKS if not all(task in part for part in parts)}  # A first batch left it open
+    parts = [{name: column for name, column in part.items() if name not in unshared} for part in parts]
     if any(part.keys() != parts[0].keys() for part in parts):
         raise RuntimeError(
             "The epoch holds different kinds of measurement. Record the same things on every rank, and before and "

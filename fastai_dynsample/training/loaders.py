@@ -79,6 +79,9 @@ class TrainingData:
         self.source = source if self.given_batches is None else replace(source, custom="`batches` of its own")
         others = tuple(getattr(other, "dataset", None) for other in loaders[1:])
         self.catalog, self.feed = Catalog(self.dl.dataset, source.members, others), Feed(self.dl, traced)
+        for tfm in getattr(getattr(self.dl, "after_item", None), "fs", ()):
+            if is_a(tfm, "AddMaskCodes") and tfm.codes is not None:
+                self.catalog.mask_codes = list(tfm.codes)
 
     @property
     def fills_no_batch(self) -> bool:

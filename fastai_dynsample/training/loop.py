@@ -143,15 +143,15 @@ class PlainLoop:
         idx: Any,  # The batch's indices
         losses: Any = None,  # One unweighted loss for each row
         *,
-        pred: Any = None,  # The model's output, for `on_batch` and the classification stats
+        pred: Any = None,  # The model's output, for `on_batch` and the audit of the labels
         yb: Any = None,  # The target, or a tuple of targets, to go with `pred`
     ) -> None:
         "Report a batch. The epoch's last report ends the epoch, which is when ranks exchange their results."
         current, passes = self._latest("update"), self._passes
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
-        no_classes = "" if yb else "`update` was not given `pred` and `yb`."
+        no_scores = "" if yb else "`update` was not given `pred` and `yb`."
         report = Report(
-            self._checked_losses(losses, len(idx), pred), pred, yb, None, "Pass `losses` to `update`.", no_classes
+            self._checked_losses(losses, len(idx), pred), pred, yb, None, "Pass `losses` to `update`.", no_scores
         )
         rows = self._rows(current, "update", idx)
         assert rows.step is not None

@@ -130,6 +130,7 @@ class Planner:
         with store_of(self.shared.stats).watch():
             draft = replace(draft, allowed=self._select(active, draft))
             draft.scored_only = self._scored_only(active, draft)
+            draft.trust = self._trust(active, draft)
             if always or any(map(changes_epoch, active)):
                 draft.plan = self._batches(active, draft)
             draft.steps = 0 if draft.plan is None else draft.plan.steps
@@ -151,6 +152,16 @@ class Planner:
     def _scored_only(self, active: list[Policy], draft: Draft) -> Array | None:
         masks = [chosen for chosen in self._masks(active, "score_only", "score", draft) if chosen.any()]
         return np.logical_or.reduce(masks) if masks else None
+
+    def _trust(self, active: list[Policy], draft: Draft) -> Array | None:
+        product = None if draft.scored_only is None else (~draft.scored_only).astype(np.float32)
+        for policy in active:
+            if (given := self._ask(policy, "trust_labels", "trust", draft)) is not None:
+                trust = amounts(name := hook_name(policy, "trust_labels"), given, self.catalog.n).astype(np.float32)
+                if trust.max() > 1:
+                    raise ValueError(f"`{name}` must give numbers from 0 to 1, got {trust.max():g}.")
+                product = trust if product is None else product * trust
+        return product
 
     def _batches(self, active: list[Policy], draft: Draft) -> Plan:
         "The epoch's batches, dealt to the ranks."
@@ -180,7 +191,7 @@ class Planner:
         return deal_unstretched(plan, layout.world, layout.bs) if hook == "arrange" else deal(plan, layout.world)
 
     def _weigh(self, active: list[Policy], draft: Draft) -> Array | None:
-        product = None if draft.scored_only is None else (~draft.scored_only).astype(np.float32)
+        product = draft.trust
         for policy in active:
             if has_hook(policy, "loss_weight", "draw_samples") and (
                 (given := policy.loss_weight(Context(policy, draft, self._stream(policy, "weight")))) is not None

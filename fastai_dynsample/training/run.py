@@ -24,13 +24,14 @@ from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats, Visits, store_of
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.loss import bare, plain
-from fastai_dynsample.data.scores import ClassScores
+from fastai_dynsample.data.scores import RowScores
+from fastai_dynsample.data.tasks import NAME_THE_LOGITS, find_scorer, has_scores, logits_in
 from fastai_dynsample.training.binding import check_same_data
 from fastai_dynsample.training.context import Draft
 from fastai_dynsample.training.drawing import hook_name
 from fastai_dynsample.training.formats import Saved, load_state, pack_state, snapshot
-from fastai_dynsample.training.hooks import Policy, SamplingState, hook_of, measures_rows, record_of
-from fastai_dynsample.training.ledger import Columns, Ledger, joined
+from fastai_dynsample.training.hooks import Policy, SamplingState, hook_of, measures_rows, record_of, wish_for_losses
+from fastai_dynsample.training.ledger import Columns, Ledger, joined, visits_in
 from fastai_dynsample.training.packing import checksum, pack, unpack
 from fastai_dynsample.training.planner import Planner
 from fastai_dynsample.training.ranks import Ranks, require_equal
@@ -55,7 +56,8 @@ class Report:
     yb: tuple[Any, ...]
     loss_func: Any = None  # If known. It helps to tell what the outputs mean
     no_losses: str = ""  # Why there are no losses
-    no_classes: str = ""  # Why class scores should not be looked for
+    no_scores: str = ""  # Why the rows should not be scored
+    logits: Callable[[Any], Any] | None = None  # Picks the scores out of `pred`
 
 
 @dataclass(eq=False)
@@ -121,7 +123,7 @@ class Run:
         self.error: Exception | None = None  # Held back until the other ranks can be told
         self._ahead: Epoch | None = None
         self._ledger = Ledger(0, False)
-        self._class_scores: ClassScores | None = None
+        self._scorer: RowScores | None = None
         self._agree_on_state()
         self.share_edits()
 
@@ -247,7 +249,7 @@ class Run:
             if ranks == self.ranks or self.ranks.gather is None:
                 self.share_edits()
             self._ledger = Ledger(0, False)
-            draft.visits = Visits(columns.get("idx", np.empty(0, np.int64)), columns.get("loss"), columns.get("scores"))
+            draft.visits = visits_in(columns)
             draft.measured = {id(policy): columns[name] for name, policy in self.measurers.items() if name in columns}
             with all_or_nothing(shared, self.policies):
                 ranks.together(lambda: self.planner.finish(draft))
@@ -288,16 +290,24 @@ class Run:
 
     def _first(self, report: Report) -> Report:
         "Find out from the first batch what can be measured."
-        found = None if report.no_classes else ClassScores.find(report.loss_func, report.pred, report.yb, report.losses)
-        no_classes = None if found else report.no_classes or "this model's outputs and targets are not that."
+        pred = logits_in(report.pred, report.logits)
+        found = report.no_scores or find_scorer(report.loss_func, pred, report.yb, report.losses)
+        self._scorer, unscored = (None, found) if isinstance(found, str) else (found, "")
+        task = self._scorer and self._scorer.task
+        no_classes = None if task == "classes" else unscored or f"this fit's labels are {task}."
         self.planner.note_unmeasured(report.no_losses if report.losses is None else None, no_classes)
-        self._class_scores = found
+        store_of(self.stats).unscored = unscored
+        if not report.no_scores and wish_for_losses(self.policies) and has_scores(pred, report.yb):
+            warnings.warn(
+                f"The model returns a {type(pred).__name__}, so `label_issues` will not work. {NAME_THE_LOGITS}",
+                stacklevel=2,
+            )
         return report
 
     def _add(self, step: int, rows: Rows, report: Report) -> None:
         entries: dict[str, tuple[Tensor, ...]] = {} if report.losses is None else {"loss": (report.losses,)}
-        if scores := self._class_scores if report.yb else None:
-            entries["scores"] = report.pred, report.yb[0]
+        if scorer := self._scorer if report.yb else None:
+            entries[scorer.task] = logits_in(report.pred, report.logits), report.yb[0]
         for name, policy in self.measurers.items():
             with torch.no_grad():
                 values = plain(
@@ -309,7 +319,7 @@ class Run:
                     f"got shape {tuple(values.shape)}."
                 )
             entries[name] = (values.reshape(-1),)
-        self._ledger.add(step, rows, entries, scores)
+        self._ledger.add(step, rows, entries, scorer)
 
     @property
     def has_reports(self) -> bool:

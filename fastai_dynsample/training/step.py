@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array, as_array
-from fastai_dynsample.data.loss import NoSampleLoss, SampleLosses, UnreducedLoss, rebuilt, sample_losses_of
+from fastai_dynsample.data.loss import NoSampleLoss, SampleLosses, UnreducedLoss, rebuilt, sample_losses_of, unwrapped
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.run import Report
 
@@ -88,13 +88,13 @@ class BatchReporter:
                 if self.uses_losses or not first:
                     raise
                 self.uses_losses, self.no_losses = False, str(error)
-        if not first:
-            return Report(losses, learn.pred, learn.yb)
         loss_func, mixer = real_loss(learn)
+        inner, logits = unwrapped(loss_func)
+        if not first:
+            return Report(losses, learn.pred, learn.yb, logits=logits)
         blended = mixer is None and any(is_a(cb, "MixHandler") and cb.run for cb in learn.cbs)
-        no_classes = "MixUp or CutMix blends these targets." if blended else self.no_losses if losses is None else ""
-        inner = loss_func.loss_func if isinstance(loss_func, UnreducedLoss) else loss_func
-        return Report(losses, learn.pred, learn.yb, inner, self.no_losses, no_classes)
+        no_scores = "MixUp or CutMix blends these targets." if blended else self.no_losses if losses is None else ""
+        return Report(losses, learn.pred, learn.yb, inner, self.no_losses, no_scores, logits)
 
 
 def check_order(loaded: Any, learn: Any) -> None:
