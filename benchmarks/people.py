@@ -16,7 +16,7 @@ from .auditing import audit_figures, by_cleanlab, by_label_issues, fitted, out_o
 from .data import Data
 from .public_data import CIFAR_CLASSES, CIFAR_LABELS, cifar, cifar_folder, cifar_table
 from .runs import Result, Run
-from .training import LR, quiet, scores
+from .training import quiet, scores
 
 EPOCHS = 8
 POLICIES: dict[str, Callable[[], list[Any]]] = {
@@ -98,20 +98,20 @@ def rare(positive: str, method: str, seed: int) -> Result:
 
 
 def fine_tune(labels: str, method: str, seed: int) -> Result:
-    """ResNet-18 at 64 pixels, from the image files, as a fastai user would write it."""
+    """ResNet-18 at 64 pixels, from 5,000 image files. The learning rates were chosen on the tuning rows."""
     from fastai.vision.all import ImageDataLoaders, Resize, vision_learner
 
     set_seed(seed)
     test = cifar_table("test")
-    df = pd.concat([cifar_table("reported").assign(is_valid=False), test[::50].assign(is_valid=True)])
+    df = pd.concat([cifar_table("reported")[:5000].assign(is_valid=False), test[::50].assign(is_valid=True)])
     dls = ImageDataLoaders.from_df(
         df, cifar_folder(), fn_col="file", label_col=labels, valid_col="is_valid", item_tfms=Resize(64), num_workers=0
     )
     learn, policies = quiet(vision_learner(dls, "resnet18.a1_in1k")), POLICIES[method]()
     learn.model.to(memory_format=torch.channels_last)
-    learn.fine_tune(3, LR, lr_mult=10, cbs=policies)
+    learn.fine_tune(3, 1e-2, lr_mult=2, cbs=policies)
     result = scores(*learn.get_preds(dl=dls.test_dl(test, with_labels=True)))
-    return result | audit_figures(wrong_in(labels), *by_label_issues(policies[0]))
+    return result | audit_figures(wrong_in(labels)[:5000], *by_label_issues(policies[0]))
 
 
 def runs(quick: bool) -> Iterator[Run]:
@@ -127,7 +127,7 @@ def runs(quick: bool) -> Iterator[Run]:
             for method in "label_issues", "cleanlab":
                 yield named("validation", validation, labels=labels, method=method, seed=seed)
         for fit in FITS:
-            for labels, methods in ("clean", [*audits, "SkipNoisy"]), ("aggregate", [*audits]):
+            for labels, methods in ("clean", ["TrackSamples", "SkipNoisy"]), ("aggregate", [*audits]):
                 for method in methods:
                     yield named("other fits", other_fit, fit=fit, labels=labels, method=method, seed=seed)
         for positive in "truck", "bird":

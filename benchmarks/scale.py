@@ -76,6 +76,26 @@ def planning(policy: str, n: int) -> Result:
     return {"permutation": permutation, "plan": plan, "ratio": plan / permutation, "end_of_epoch": end}
 
 
+def judging(n: int) -> Result:
+    """SkipNoisy's own work at an epoch's end, and the whole of that end, which also records the stats."""
+    spent, rng = [], np.random.default_rng(0)
+
+    class Timed(dyn.SkipNoisy):
+        def update_state(self, ctx: Any) -> None:
+            spent.append(timed(partial(super().update_state, ctx)))
+
+    sampler = dyn.PlanSampler(n, BS, Timed(), n_epoch=8, seed=0)
+    times = [(run_epoch(sampler, classify=True), spent[-1], timed(lambda: rng.permutation(n))) for _ in range(5)]
+    whole, own, permutation = np.median(times[2:], axis=0)
+    return {
+        "permutation": permutation,
+        "own": own,
+        "ratio": own / permutation,
+        "whole": whole,
+        "whole_ratio": whole / permutation,
+    }
+
+
 def process_bytes(field: str, file: str = "status") -> int:
     lines = Path("/proc/self", file).read_text().splitlines()
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
@@ -168,6 +188,7 @@ def runs(quick: bool) -> Iterator[Run]:
     for policy in POLICIES:
         for n in sorted({small, large}):
             yield {"task": "plan", "policy": policy, "n": n}, partial(planning, policy, n)
+    yield {"task": "judge", "n": large}, partial(judging, large)
     peers = [("WeightedRandomSampler", small), ("WeightedDL", large)]
     for peer, n in peers if quick else [*peers, ("WeightedRandomSampler", large), ("MPerClassSampler", small)]:
         yield {"task": "peer", "peer": peer, "n": n}, partial(against_peer, peer, n)

@@ -11,6 +11,7 @@ from fastai.learner import load_learner
 from release import EPOCHS, FOLDER, LAYOUTS, PAIRED, SAVED_AFTER, SINGLE, policies_for, sampler_for, train
 
 import fastai_dynsample as dyn
+from fastai_dynsample.training.hooks import record_of
 
 PLANS = json.loads((FOLDER / "plans.json").read_text())
 SAVED = [*SINGLE, PAIRED[-1]]
@@ -31,7 +32,8 @@ def test_a_samplers_plans_are_unchanged():
     plans = release.seeded_plans()
     assert plans.keys() == PLANS["sampler"].keys() and len(plans) > len(release.RUNS) * len(LAYOUTS)
     for name, want in PLANS["sampler"].items():
-        assert_same_plans(plans[name], want, name)
+        if "noisy" not in name:  # Its rule has changed. The tests below hold it to what it planned from saved state
+            assert_same_plans(plans[name], want, name)
 
 
 def test_a_learners_plans_are_unchanged():
@@ -44,6 +46,12 @@ def test_a_state_file(run):
     assert_goes_on(sampler_for(policies), run)
 
 
+@pytest.mark.filterwarnings("ignore:These stats were loaded without their data")
+def test_saved_stats_are_audited():
+    dyn.load_sampling(track := dyn.TrackSamples(), FOLDER / "track.npz")
+    assert dyn.label_issues(track).query("is_issue").index.sort_values().tolist() == list(range(0, release.N, 10))
+
+
 def test_a_state_dict():
     sampler = sampler_for(policies_for(PAIRED[-1]))
     sampler.load_state_dict(torch.load(FOLDER / "state_dict.pt", weights_only=True))
@@ -54,7 +62,11 @@ def test_a_state_dict():
 def test_pickled_policies(run):
     """A new sampler counts from epoch 0, so the oracle is a second sampler on policies that were never pickled."""
     pickled, live = pickle.loads((FOLDER / "policies.pkl").read_bytes())[run], policies_for(run)
-    train(sampler_for(live), range(SAVED_AFTER))
+    if "noisy" in run:  # Its rule has changed, so only the release can give its state
+        dyn.load_sampling(live, FOLDER / f"{run.replace(' ', '+')}.npz")
+        record_of(live[0]).shared.loaded = False
+    else:
+        train(sampler_for(live), range(SAVED_AFTER))
     assert_same_plans(*(train(sampler_for(policies), range(3)) for policies in (pickled, live)))
     assert pickled[0].stats.epochs == SAVED_AFTER + 3 and np.array_equal(pickled[0].stats.seen, live[0].stats.seen)
 

@@ -13,7 +13,7 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.stats import Store
 
 # %% ../../nbs/core/doubts.ipynb #a042a0de
-_FENCES = {"tags": (1.0, 2.5), "positions": (2.5, 0.5)}  # Interquartile ranges above the median, and the least cut-off
+_FENCES = {"tags": (1.0, 1.0), "positions": (2.5, 0.5)}  # Interquartile ranges above the median, and the least cut-off
 _FAR_OFF, _LEAST_MISS = 3.5, 0.2
 _MAD_TO_SD = 1.4826
 

@@ -13,9 +13,10 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.stats import SampleStats, store_of
 
 # %% ../../nbs/core/noise.ipynb #34eef88b
-_BASE, _SURE, _DISPUTED, _SAME_RIVAL, _RISE = 0.62, -0.36, -0.5, 0.37, 3.7
-_MOST_FLAGGED = 1.9  # Times the share of negative margins
-_RARE_BAR = 0.2  # Of the upper quartile of all margins
+_BASE, _SURE, _DISPUTED, _SAME_RIVAL, _RISE = 0.56, -0.32, -0.46, 0.4, 3.8
+_RISE_FADES = (0.43, 0.48)  # Between these shares of disputed labels
+_MOST_FLAGGED = 1.5  # Times the share of negative margins
+_RARE_BAR = 0.5  # Of the upper quartile of all margins
 _STEADYING = 3  # A class's upper quartile is drawn towards that of all, as by this many samples
 
 
@@ -48,8 +49,9 @@ def find_issues(stats: SampleStats) -> Array:
     margin, label, rival = usual_margin(stats)[idx], stats.label[idx], stats.rival[idx]
     n_classes, disputed, mean = int(max(label.max(), rival.max())) + 1, margin < 0, stats.margin[idx]
     lowest, sure, most = np.quantile(margin, [0.1, 0.75, min(_MOST_FLAGGED * np.mean(mean < 0), 1)])
-    rise = np.mean((stats.recent_margin[idx] - mean)[margin <= lowest])
-    cut = _BASE + _SURE * sure + _DISPUTED * disputed.mean() + _RISE * max(rise, 0)
+    rise = max(np.mean((stats.recent_margin[idx] - mean)[margin <= lowest]), 0)
+    rise *= np.interp(disputed.mean(), _RISE_FADES, (1, 0))
+    cut = _BASE + _SURE * sure + _DISPUTED * disputed.mean() + _RISE * rise
     cut += _SAME_RIVAL * np.log(_same_rival(label, rival, disputed, n_classes))
     issues[idx] = margin < np.minimum(cut, most) + _fairness(margin, label, rival, sure, n_classes)
     return issues

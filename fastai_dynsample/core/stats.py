@@ -43,16 +43,19 @@ class Visits:
         return np.flatnonzero(found)
 
     def scored(self) -> Iterator[tuple[Array, Array]]:
-        "The indices and scores of the visits that have finite ones, in chunks, each sorted by sample and then by time."
+        "The indices and scores of the visits that have finite ones, in chunks, sorted by sample and then by time."
         return _by_sample(self.idx, self.scores)
 
 
 def _by_sample(idx: Array, scores: Array | None) -> Iterator[tuple[Array, Array]]:
     if scores is not None:
+        order = stable_order(idx)  # The fields are then read and written in order, which is far faster
         for start in range(0, max(len(idx), 1), CHUNK):
-            rows = start + np.flatnonzero(np.isfinite(scores[:, start : start + CHUNK]).all(axis=0))
-            rows = rows[stable_order(idx[rows])]
-            yield idx[rows], scores[:, rows]
+            rows = order[start : start + CHUNK]
+            part = scores.take(rows, axis=1)
+            if not (finite := np.isfinite(part).all(axis=0)).all():
+                rows, part = rows[finite], part[:, finite]
+            yield idx.take(rows), part
 
 
 class Described(Protocol):
@@ -252,30 +255,33 @@ def _record_scores(store: Store, idx: Array, scores: Array) -> None:
         return
     margin, prob, label, rival = scores
     firsts = np.flatnonzero(np.diff(idx, prepend=-1))
-    ids, added = idx[firsts], np.diff(firsts, append=len(idx)).astype(np.int32)
-    relabelled = ids[old["label"][ids] != label[firsts]]  # What was measured under another label no longer holds
+    added = np.diff(firsts, append=len(idx)).astype(np.int32)
+    ids: Any = slice(idx[0], idx[-1] + 1) if idx[-1] + 1 - idx[0] == len(firsts) else idx[firsts]
+    relabelled = idx[
+        firsts[old["label"][ids] != label[firsts]]
+    ]  # What was measured under another label no longer holds
     for name in "scored", "forgotten", "correct":
         old[name][relabelled] = BLANKS[name]
-    lasts, before = firsts + added - 1, old["scored"][ids]
-    total = (before + added).astype(np.float32)
+    lasts, before = firsts + added - 1, old["scored"][ids].astype(np.float32)
+    total = before + added.astype(np.float32)
 
     def summed(values: Array) -> Array:
-        return np.asarray(np.add.reduceat(values, firsts, dtype=np.float32))
+        return values if len(firsts) == len(idx) else np.asarray(np.add.reduceat(values, firsts, dtype=np.float32))
 
     def earlier(name: str) -> Array:
-        return np.nan_to_num(old[name][ids], copy=False)
+        return np.where(before > 0, old[name][ids], np.float32(0))
 
     correct = (margin > 0) | ((margin == 0) & (label < rival))  # As argmax breaks a tie
     was_correct = np.roll(correct, 1)
     was_correct[firsts] = old["correct"][ids]
-    forgotten = old["forgotten"][ids] + summed(was_correct & ~correct)
+    forgotten = old["forgotten"][ids] + summed((was_correct & ~correct).astype(np.float32))
     old["forgotten"][ids] = np.minimum(forgotten, np.iinfo(np.int16).max)
     old["correct"][ids] = correct[lasts]
     old["predicted"][ids] = np.where(correct, label, rival)[lasts]
     old["label"][ids], old["rival"][ids] = label[lasts], rival[lasts]
 
     old["margin"][ids] = (earlier("margin") * before + summed(margin)) / total
-    weighted = summed(margin * ranges(before + 1, added).astype(np.float32))
+    weighted = summed(margin * ranges(old["scored"][ids] + 1, added).astype(np.float32))
     old["recent_margin"][ids] = (earlier("recent_margin") * before * (before + 1) + 2 * weighted) / (
         total * (total + 1)
     )
@@ -283,7 +289,7 @@ def _record_scores(store: Store, idx: Array, scores: Array) -> None:
     squares = before * (earlier("variability") ** 2 + (earlier("confidence") - mean) ** 2)
     old["variability"][ids] = np.sqrt((squares + summed((prob - np.repeat(mean, added)) ** 2)) / total)
     old["confidence"][ids] = mean
-    old["scored"][ids] = before + added
+    old["scored"][ids] += added
 
 
 def _record_doubts(store: Store, idx: Array, doubts: Array) -> None:

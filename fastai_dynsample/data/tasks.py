@@ -86,7 +86,7 @@ class _Batch:
     def numbered_positions(self) -> RowScores | None:
         pred, target = self.pred, self.target.squeeze(1) if self.target.ndim == self.pred.ndim else self.target
         axes = [axis for axis in sorted({1, pred.ndim - 1}) if pred.movedim(axis, -1).shape[:-1] == target.shape]
-        stated = option(self.loss_func, "axis", 1 if is_cross_entropy(self.loss_func) else None)
+        stated = getattr(self.loss_func, "axis", 1 if is_cross_entropy(self.loss_func) else None)
         if isinstance(stated, int):
             axes = [axis for axis in axes if axis == stated % pred.ndim]
         elif len(axes) > 1 or pred.ndim == 3:  # A loss on tokens may shift them, as a language model's does

@@ -38,7 +38,7 @@ class _ScoreRows(Callback):
     def __init__(self, loaded: TrainingData, reporter: BatchReporter) -> None:
         self.loaded, self.reporter = loaded, reporter
         self.ledger = Ledger(loaded.catalog.n, False)
-        self.scorer: RowScores | None = None
+        self.scorer: RowScores | str | None = None  # Or why there is none
         layout = Layout(loaded.source.layout.bs, shuffle=False, lengths=loaded.source.layout.lengths)
         self.plan = by_length(cut(loaded.catalog.pool, layout), layout, np.random.default_rng(0))
 
@@ -46,17 +46,20 @@ class _ScoreRows(Callback):
         for rows, batch in self.loaded.feed.batches(self.plan):
             self.rows = rows
             yield batch
+            if isinstance(self.scorer, str):  # Raised from a callback's event, it would name this class
+                raise ValueError(f"These labels cannot be audited: {self.scorer}")
 
     def after_loss(self) -> None:
         if not len(self.learn.yb):
-            raise ValueError("The loader gives no labels to audit. Make it with `test_dl(items, with_labels=True)`.")
+            self.scorer = "the loader gives none. Make it with `test_dl(items, with_labels=True)`."
+            return
         report = self.reporter.report(len(self.rows.idx), first=self.scorer is None, shifted=False)
         pred = logits_in(report.pred, report.logits)
-        if isinstance(scorer := self.scorer or find_scorer(report.loss_func, pred, report.yb, report.losses), str):
-            raise ValueError(f"These labels cannot be audited: {scorer}")
-        entries = {} if report.losses is None else {"loss": (report.losses,)}
-        self.ledger.add(0, self.rows, {**entries, scorer.task: (pred, report.yb[0])}, scorer)
-        self.scorer, self.learn.yb = scorer, ()  # With no targets, the Learner computes no metrics
+        self.scorer = self.scorer or find_scorer(report.loss_func, pred, report.yb, report.losses)
+        if isinstance(self.scorer, RowScores):
+            entries = {} if report.losses is None else {"loss": (report.losses,)}
+            self.ledger.add(0, self.rows, {**entries, self.scorer.task: (pred, report.yb[0])}, self.scorer)
+        self.learn.yb = ()  # With no targets, the Learner computes no metrics
 
 
 def predicted_stats(learn: Any, dl: Any) -> SampleStats:

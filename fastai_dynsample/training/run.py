@@ -296,8 +296,9 @@ class Run:
         task = self._scorer and self._scorer.task
         no_classes = None if task == "classes" else unscored or f"this fit's labels are {task}."
         self.planner.note_unmeasured(report.no_losses if report.losses is None else None, no_classes)
-        store_of(self.stats).unscored = unscored
-        if not report.no_scores and wish_for_losses(self.policies) and has_scores(pred, report.yb):
+        wish = wish_for_losses(self.policies)
+        store_of(self.stats).unscored = "" if wish is False else unscored
+        if wish and not report.no_scores and has_scores(pred, report.yb):
             warnings.warn(
                 f"The model returns a {type(pred).__name__}, so `label_issues` will not work. {NAME_THE_LOGITS}",
                 stacklevel=2,

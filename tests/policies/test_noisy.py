@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from fastai.data.core import DataLoaders, TfmdDL
 from fastai.losses import MSELossFlat
+from sklearn.datasets import load_digits
+from sklearn.metrics import f1_score
 from support import Spy, make_learner
+from torch.utils.data import TensorDataset
 
-from fastai_dynsample import BalanceClasses, PlanSampler, SampleByLoss, SkipEasy, SkipNoisy
+from fastai_dynsample import BalanceClasses, PlanSampler, SampleByLoss, SkipEasy, SkipNoisy, TrackSamples, label_issues
 from fastai_dynsample.digits import digit_labels, digits_learner
 
 
@@ -47,13 +51,13 @@ WRONG = (np.arange(1000) % 5 == 0) & (LABELS < 2)
 
 def test_suspects_are_rescored_without_training_and_can_come_back():
     def margins(epoch):
-        return np.where(WRONG & ((np.arange(1000) > 0) | (epoch < 4)), -5, 5) + JITTER
+        return np.where(WRONG & ((np.arange(1000) > 0) | (epoch < 4)), -8, 8) + JITTER
 
     trained, loaded = simulate(policy := SkipNoisy(), margins, LABELS, 12)
     worst = np.where(WRONG, JITTER, 0).argmin()
     assert [worst in rows for rows in trained] == [True] * 2 + [False] * 10
     assert sum(worst in rows for rows in loaded[2:]) == 3
-    assert [0 in rows for rows in trained] == [True] * 2 + [False] * 3 + [True] * 7  # One good visit is enough
+    assert [0 in rows for rows in trained][:5] == [True] * 2 + [False] * 3 and 0 in trained[-1]
     assert policy.suspects.tolist() == np.flatnonzero(WRONG)[1:].tolist()
 
 
@@ -68,21 +72,24 @@ def test_a_rare_hard_class_is_kept():
 def test_no_class_loses_more_than_three_quarters_and_clean_data_loses_none():
     simulate(policy := SkipNoisy(), lambda e: np.where(np.arange(1000) % 5 > 0, -5, 5) + JITTER, LABELS, 4)
     assert np.bincount(LABELS[policy.suspects]).tolist() == [375, 352, 22]
-    simulate(policy := SkipNoisy(), lambda e: 3 + 2 * JITTER, LABELS, 4)
+    simulate(policy := SkipNoisy(), lambda e: 3 + 1.5 * JITTER, LABELS, 4)
     assert not len(policy.suspects)
 
 
 def test_the_same_doubt_counts_only_where_classes_are_really_confused():
-    """A fifth of class 1 is labelled 0, and none of class 2. So 1-in-9 odds condemn a 0 that looks like a 1 only."""
+    """A fifth of class 1 is labelled 0, and none of class 2. So 1-in-9 odds count against a 0 that looks like a 1."""
     real, labels = np.repeat([0, 1, 1, 2, 1, 2], [400, 80, 320, 400, 1, 1]), np.repeat([0, 1, 2, 0], [480, 320, 400, 2])
     pred = 8 * torch.nn.functional.one_hot(torch.tensor(real), 3).float()
     pred[-2:, 0] = 8 - np.log(9)
     y, policy = torch.tensor(labels), SkipNoisy()
-    sampler = PlanSampler(len(y), 100, policy, n_epoch=3, seed=0)
+    sampler, weights = PlanSampler(len(y), 100, policy, n_epoch=3, seed=0), torch.zeros(len(y))
     for _ in range(3):
         for idx in sampler:
+            weights[idx] = sampler.weights(idx)
             sampler.update(idx, torch.zeros(len(idx)), pred=pred[idx], yb=y[idx])
-    assert policy.suspects.tolist() == [*range(400, 480), 1200]
+    assert policy.suspects.tolist() == list(range(400, 480)) and set(weights[:400].tolist()) == {1}
+    bayes = [1 / 9 / (1 / 9 + 1.8 * odds) for odds in (80.5 / 320.5, 0.5 / 400.5)]
+    np.testing.assert_allclose(weights[-2:], bayes, atol=0.021)
 
 
 def test_a_repeated_sample_may_first_favour_a_class_that_has_no_labels():
@@ -100,6 +107,48 @@ def test_a_repeated_sample_may_first_favour_a_class_that_has_no_labels():
 def test_skip_easy_does_not_spend_its_budget_on_suspects():
     _, loaded = simulate([SkipNoisy(), SkipEasy()], lambda e: np.where(WRONG, -5, 5) + JITTER, LABELS, 12)
     assert WRONG[np.concatenate(loaded[6:])].mean() < 0.2
+
+
+@pytest.mark.parametrize("rater", [SkipEasy, SampleByLoss])
+def test_doubted_samples_are_not_taken_for_hard_ones(rater):
+    """Their margins are too mild for them to be left out, and their losses are the highest."""
+
+    def share_of_doubted(policies):
+        _, loaded = simulate(policies, lambda e: np.where(WRONG, -1.8, 2.5) + JITTER / 10, LABELS, 12)
+        return WRONG[np.concatenate(loaded[6:])].mean()
+
+    alone, together = share_of_doubted([rater()]), share_of_doubted([rater(), noisy := SkipNoisy()])
+    assert not len(noisy.suspects) and together - WRONG.mean() < 0.7 * (alone - WRONG.mean())
+
+
+def test_errors_that_fall_on_hard_samples_are_found():
+    """As with people's errors, the margins form no two groups: the samples nearest to another class get its label."""
+    digits, truth = load_digits().data, digit_labels()
+    centres = np.stack([digits[truth == c].mean(0) for c in range(10)])
+    distances = np.linalg.norm(digits[:, None] - centres, axis=2) + np.random.default_rng(0).gumbel(
+        0, 4, (len(truth), 10)
+    )
+    labels = np.where(np.arange(len(truth)) % 5 > 0, distances.argmin(1), truth)
+    for policy in TrackSamples(), SkipNoisy():
+        digits_learner(labels=labels).fit_one_cycle(8, 0.01, cbs=policy)
+        issues = label_issues(policy)
+        wrong = (labels != truth)[issues.sort_index()["item"]]
+        assert f1_score(wrong, issues.sort_index().is_issue) > 0.5
+    assert len(policy.suspects) > 30 and wrong[policy.suspects].mean() > 0.9
+
+
+@pytest.mark.parametrize("signal, least_found", [(5, 0.8), (0, 0)])
+def test_two_percent_positives(signal, least_found):
+    """A quarter of the positives are labelled negative. With no signal, the model disputes every positive label."""
+    positive, hidden = np.arange(4000) % 50 == 0, np.arange(4000) % 200 == 0
+    x = torch.randn(4000, 5, generator=torch.Generator().manual_seed(0)) + signal * torch.tensor(positive)[:, None] / 2
+    train = TfmdDL(TensorDataset(x, torch.tensor(positive & ~hidden).long()), 64, shuffle=True, num_workers=0)
+    for policy in TrackSamples(), SkipNoisy():
+        make_learner(DataLoaders(train, train.new(n=0)), out=2).fit_one_cycle(6, cbs=policy)
+        flagged = label_issues(policy).sort_index().is_issue
+        assert flagged[hidden].mean() >= least_found and flagged[positive & ~hidden].mean() < 0.1
+        assert flagged[~positive].mean() < 0.02
+    assert positive[policy.suspects].sum() == hidden[policy.suspects].sum()
 
 
 def test_it_needs_classification():

@@ -50,9 +50,11 @@ def test_an_audit_says_what_it_needs():
     with pytest.raises(ValueError, match="First fit with"):
         dyn.label_issues(track.stats)
     make_learner(loss_func=MSELossFlat(), out=1).fit(1, cbs=track)
-    for report in dyn.label_issues, dyn.plot_data_map:
-        with pytest.raises(ValueError, match="needs classification stats"):
-            report(track.stats)
+    with pytest.raises(ValueError, match="needs classification stats"):
+        dyn.plot_data_map(track.stats)
+    fit(balance := dyn.BalanceClasses(), 1)
+    with pytest.raises(ValueError, match="cannot be audited.*TrackSamples"):
+        dyn.label_issues(balance)
 
 
 def test_the_data_map_marks_the_suspects(tracked):

@@ -215,6 +215,23 @@ def test_a_draws_weights_a_score_only_mask_and_a_shift_give_the_hand_written_gra
     np.testing.assert_allclose(policy.stats.loss[::2], own_losses, rtol=1e-5)
 
 
+@every_adapter
+def test_trusts_multiply_into_the_gradient(adapter):
+    trust = np.linspace(0, 1, N)
+
+    class Trust(dyn.SamplePolicy):
+        def trust_labels(self, ctx):
+            return trust
+
+        def update_state(self, ctx):
+            np.testing.assert_allclose(ctx.trust, trust**2, rtol=1e-6)
+
+    done, model, (x, y) = train(adapter, [Trust(), Trust()], 1, bs=N), new_model(), DATA[:]
+    (F.cross_entropy(model(x), y, reduction="none") * torch.tensor(trust**2)).mean().backward()
+    expected = torch.cat([(p - LR * p.grad).flatten() for p in model.parameters()])
+    torch.testing.assert_close(done.parameters, expected, rtol=0, atol=1e-6)
+
+
 def test_a_shift_is_hidden_from_callbacks_after_the_loss_and_from_validation():
     class Shift(dyn.SamplePolicy):
         def shift_logits(self, ctx):
@@ -247,6 +264,8 @@ def test_measured_rows_come_back_beside_their_indices(adapter):
 
 @pytest.mark.parametrize("hook, result", [
     ("score_only", np.ones(3, bool)),
+    ("trust_labels", np.full(N, 1.5)),
+    ("trust_labels", np.full(N, np.nan)),
     ("class_quotas", [1, 2, 3]),
     ("class_quotas", dyn.Quotas(None, [-1])),
     ("class_quotas", dyn.Quotas(None, [1, 2])),

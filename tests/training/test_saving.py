@@ -36,7 +36,7 @@ def saved():
 def test_it_writes_exactly_the_path_and_no_pickle(saved):
     assert list(saved.parent.iterdir()) == [saved]
     with np.load(saved, allow_pickle=False) as archive:
-        assert json.loads(archive["header"].tobytes())["version"] == 1 and archive["0/priority"].shape == (96,)
+        assert json.loads(archive["header"].tobytes())["version"] == 2 and archive["0/priority"].shape == (96,)
 
 
 def test_a_kill_during_a_save_leaves_the_previous_file(saved):
@@ -76,7 +76,7 @@ def save_other(path, policy, **dls):
     (lambda path: torch.save({"a": 1}, path), "not saved sampling state"),
     (flip_a_bit, "damaged"),
     (lambda path: rewrite(path, format="other"), "not saved sampling state"),
-    (lambda path: rewrite(path, version=2), "version 2.*Upgrade"),
+    (lambda path: rewrite(path, version=3), "version 3.*Upgrade"),
     (lambda path: rewrite(path, drop="0/priority"), "damaged"),
     (lambda path: save_other(path, dyn.SkipEasy()), "SkipEasy.*not of.*SampleByLoss"),
     (lambda path: save_other(path, SampleByLoss(), seed=3), "another split"),

@@ -1,0 +1,232 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders, tabular_learner
+from fastai.text.all import BaseTokenizer, TextBlock
+from fastai.vision import all as fv
+from pictures import SPLIT, animal, conv_net
+from support import make_learner, quiet
+
+from fastai_dynsample import TrackSamples, fix_labels, label_issues
+
+
+def source(files):
+    kinds = list(map(animal, files))
+    columns = {
+        "name": [file.name for file in files],
+        "kind": kinds,
+        "tags": [f"odd {kind}" if i % 2 else kind for i, kind in enumerate(kinds)],
+        "code": [f"{i % 3:03}" for i in range(len(files))],
+        "size": range(len(files)),
+        "weight": np.linspace(0.1, 5, len(files)),
+        "is_cat": [kind == "cat" for kind in kinds],
+        "is_odd": np.arange(len(files)) % 2,
+    }
+    return pd.DataFrame(columns, [f"k{i}" for i in range(len(files))]).sample(frac=1, random_state=0)
+
+
+def audit(dls, out, valid=False):
+    learn = quiet(fv.Learner(dls, conv_net(out)))
+    learn.fit(1, cbs=(track := TrackSamples()))
+    return label_issues(learn if valid else track)
+
+
+def images(df, files, **kwargs):
+    kwargs = {"bs": 5, "seed": 0, "num_workers": 0} | kwargs
+    return fv.ImageDataLoaders.from_df(df, files[0].parent, **kwargs)
+
+
+def through_csv(issues, **kwargs):
+    return pd.read_csv(io.StringIO(issues.to_csv()), **kwargs)
+
+
+@pytest.fixture(scope="module")
+def audited(files):
+    df = source(files)
+    return df, (dls := images(df, files)), audit(dls, 3).sort_index()
+
+
+@pytest.mark.parametrize("valid", [False, True])
+@pytest.mark.parametrize("column, dtype", [("kind", "str"), ("kind", "category"), ("code", object), ("is_cat", bool)])
+@pytest.mark.parametrize("stored", [lambda issues: issues, through_csv, lambda issues: through_csv(issues, dtype=str)])
+def test_classes_are_changed_and_rows_dropped_and_nothing_else(files, valid, column, dtype, stored):
+    df = source(files).astype({column: dtype})
+    dls = images(df, files, label_col=column, y_block=fv.CategoryBlock)
+    issues = audit(dls, dls.c, valid)
+    wrong = issues[issues.label != issues.suggested]
+    accept, drop, want, before = wrong.iloc[:2], wrong.iloc[2:3], df.copy(), (df.copy(), issues.copy())
+    want.loc[accept["item"], column] = accept.suggested.tolist()
+    fixed = fix_labels(dls, stored(issues), accept=accept.index, drop=drop.index)
+    assert len(drop) == 1
+    pd.testing.assert_frame_equal(fixed, want.drop(drop["item"]))
+    pd.testing.assert_frame_equal(df, before[0])
+    pd.testing.assert_frame_equal(issues, before[1])
+    assert images(fixed, files, label_col=column, y_block=fv.CategoryBlock).vocab == dls.vocab
+
+
+@pytest.mark.parametrize("stored", [lambda issues: issues, through_csv])
+@pytest.mark.parametrize("kwargs", [
+    {"label_col": "tags", "label_delim": " "},
+    {"label_col": ["is_cat", "is_odd"], "y_block": fv.MultiCategoryBlock(encoded=True, vocab=["is_cat", "is_odd"])},
+])  # fmt: skip
+def test_a_tag_is_added_or_removed(files, kwargs, stored):
+    dls = images(df := source(files), files, **kwargs)
+    issues = audit(dls, len(dls.vocab))
+    fixed = fix_labels(dls, stored(issues), accept=issues.index)
+    assert {"add", "remove"} & set(issues.change) and fixed.dtypes.equals(df.dtypes)
+    again = images(fixed, files, valid_pct=0, **kwargs).train_ds
+    again = {key: again.decode(item)[1] for key, item in zip(again.items.index, again)}
+    for row in issues.itertuples():
+        assert (
+            set(again[row.item]) == set(row.suggested) == set(row.label) ^ ({row.tag} if pd.notna(row.tag) else set())
+        )
+    pd.testing.assert_frame_equal(fixed.drop(issues["item"]), df.drop(issues["item"]))
+
+
+@pytest.mark.parametrize("columns", [["size"], ["weight"], ["size", "weight"]])
+def test_a_value_is_replaced(files, columns):
+    dls = images(df := source(files), files, label_col=columns, y_block=fv.RegressionBlock)
+    issues = audit(dls, len(columns))
+    want = df.astype(dict.fromkeys(columns, float))
+    for row in issues.head(6).itertuples():
+        want.loc[row.item, getattr(row, "target", columns[0])] = row.suggested
+    fixed = fix_labels(dls, through_csv(issues), accept=issues.head(6))
+    pd.testing.assert_frame_equal(fixed, want, check_dtype=False)
+
+
+def test_a_getter_of_ones_own_is_matched_to_its_column(files):
+    df = source(files)
+
+    def loaders(df, get_y):
+        block = fv.DataBlock(
+            (fv.ImageBlock, fv.CategoryBlock),
+            get_x=lambda row: files[0].parent / row["name"],
+            get_y=get_y,
+            splitter=SPLIT,
+        )
+        return block.dataloaders(df, bs=5, num_workers=0)
+
+    issues = audit(dls := loaders(df, lambda row: row.kind), 3).assign(suggested="eel")
+    assert set(fix_labels(dls, issues, accept=issues.index).kind[issues["item"]]) == {"eel"}
+    assert issues.file.tolist() == [files[0].parent / name for name in df.name[issues["item"]]]
+    for frame, get_y, message in [
+        (df.assign(old=df.kind), lambda row: row.kind, "'kind', 'old'.*all hold"),
+        (df, lambda row: row.kind.upper(), "No column holds"),
+    ]:
+        issues = audit(dls := loaders(frame, get_y), 3)
+        with pytest.raises(ValueError, match=message):
+            fix_labels(dls, issues, accept=[0])
+        assert len(fix_labels(dls, issues, drop=[0])) == len(df) - 1
+
+
+def test_files_become_a_table_that_from_df_loads(files):
+    dls = fv.ImageDataLoaders.from_path_func(files[0].parent, files, animal, bs=5, seed=0, num_workers=0)
+    issues = audit(dls, 3).sort_index().assign(suggested="eel")
+    fixed = fix_labels(dls, issues, accept=[0, 1], drop=[2])
+    first, second, third = issues["item"][:3]
+    want = {file.name: "eel" if file in (first, second) else animal(file) for file in files if file != third}
+    assert list(zip(fixed.file, fixed.label)) == list(want.items())
+    again = fv.ImageDataLoaders.from_df(fixed, dls.path, valid_col="is_valid", bs=5, num_workers=0)
+    assert set(again.valid_ds.items.file) == {file.name for file in dls.valid_ds.items}
+
+
+def test_a_tensor_dataset_gives_its_row_numbers():
+    learn = make_learner()
+    issues = label_issues(learn).assign(suggested=2)
+    fixed = fix_labels(learn.dls.valid, issues, accept=[0], drop=[1])
+    assert fixed["item"].tolist() == [0, *range(2, 20)] and fixed.label.tolist()[:3] == [2, 2, 0]
+
+
+def table(df):
+    procs, names = (
+        [Categorify, FillMissing, Normalize],
+        {"cat_names": ["code"], "cont_names": ["weight"], "y_names": "kind"},
+    )
+    dls = TabularDataLoaders.from_df(df, procs=procs, valid_idx=list(range(0, len(df), 5)), bs=5, **names)
+    return dls, label_issues(quiet(tabular_learner(dls, layers=[4]))).sort_index().assign(suggested="eel")
+
+
+def test_a_processed_table_comes_back_as_it_was(files):
+    df = source(files).reset_index(drop=True)
+    df.loc[[3, 5], "weight"], df.loc[4, "code"] = np.nan, np.nan
+    (dls, issues), want = table(df), df.drop(5)
+    want.loc[[0, 10], "kind"] = "eel"
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, accept=[0, 2], drop=[1]), want, check_dtype=False)
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, accept=[0, 2], drop=[1], df=df), want, check_exact=True)
+
+
+def test_what_the_loaders_lost_is_named_and_df_keeps_it(files):
+    df = source(files).astype({"code": int})
+    df.loc[df.index[5], "code"] = 77  # Only in a validation row
+    dls, issues = table(df)
+    with pytest.warns(UserWarning, match=r"no value in \['code'\].*`df=`"):
+        fix_labels(dls, issues)
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, df=df), df)
+    block = fv.DataBlock(
+        (fv.ImageBlock, fv.CategoryBlock),
+        getters=[fv.ColReader("name", files[0].parent), fv.ColReader("kind")],
+        splitter=lambda rows: (list(range(10)), list(range(40, 50))),
+    )
+    issues = audit(dls := block.dataloaders(df, bs=5, num_workers=0), 3)
+    with pytest.warns(UserWarning, match="30 rows of the source are in no split"):
+        assert len(fix_labels(dls, issues)) == 20
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, drop=[4], df=df), df.drop(df.index[4]))
+
+
+def test_texts_come_back_untokenised():
+    df = pd.DataFrame({"words": [f"Some Text, number {i}" for i in range(20)], "y": ["a", "b"] * 10})
+    blocks = TextBlock.from_df("words", tok=BaseTokenizer(), n_workers=0), fv.CategoryBlock
+    dls = fv.DataBlock(blocks, getters=[fv.ColReader("text"), fv.ColReader("y")], splitter=SPLIT).dataloaders(df, bs=4)
+    rows = dls.train_ds.items.index[:1]
+    issues = pd.DataFrame({"idx": [0], "item": rows, "label": df.y[rows].values, "suggested": df.y[rows ^ 1].values})
+    assert fix_labels(dls, issues, accept=0).compare(df).shape == (1, 2)
+
+
+def test_an_index_with_repeats_changes_one_row(files):
+    df = source(files).set_axis(np.arange(50) // 2)
+    issues = audit(dls := images(df, files), 3).sort_index().assign(suggested="eel")
+    at = issues.index[issues.label != "eel"][0]
+    fixed = fix_labels(dls, issues, accept=[at])
+    assert fixed.name[fixed.kind != df.kind].tolist() == [issues.file[at]]
+
+
+@pytest.mark.parametrize("form", [
+    lambda issues: {3, 5},
+    lambda issues: [5.0, "3", 3],
+    lambda issues: issues.loc[[3, 5]],
+    lambda issues: through_csv(issues).iloc[[3, 5]],
+    lambda issues: issues[::-1].score.index.to_series().isin([3, 5]),
+    lambda issues: fv.tensor([3, 5]),
+])  # fmt: skip
+def test_the_ways_to_choose_rows(audited, form):
+    df, dls, issues = audited
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, drop=form(issues)), df.drop(issues["item"][[3, 5]]))
+
+
+@pytest.mark.parametrize("change, kwargs, error, message", [
+    (None, {"accept": [40]}, ValueError, "`accept` holds 40, which is not an `idx`"),
+    (None, {"drop": [-1]}, ValueError, "`drop` holds -1"),
+    (None, {"drop": ["k3"]}, ValueError, "'k3'.*not its `item`"),
+    (None, {"accept": [1, 2], "drop": [2]}, ValueError, "idx 2 is in both"),
+    (None, {"drop": np.ones(40, bool)}, TypeError, "mask with no `idx`"),
+    (lambda issues: issues.head(3), {"drop": [3]}, ValueError, "`drop` holds 3"),
+    (lambda issues: issues.reset_index(drop=True), {}, ValueError, "no 'idx'"),
+    (lambda issues: pd.concat([issues, issues]), {}, ValueError, "occurs once"),
+    (lambda issues: issues.assign(suggested="cta"), {"accept": [0]}, ValueError, "'cta'.*not one of the classes"),
+    (lambda issues: issues.assign(suggested=None), {"accept": [0]}, ValueError, "no suggestion"),
+    (lambda issues: issues.assign(label="cat"), {}, ValueError, "edit only the `suggested`"),
+    (lambda issues: issues.assign(position=0), {"accept": [0]}, ValueError, "only a ranking"),
+    (None, {"df": pd.DataFrame({"kind": ["cat"]})}, ValueError, "`df` has no row"),
+])  # fmt: skip
+def test_bad_input(audited, change, kwargs, error, message):
+    _, dls, issues = audited
+    with pytest.raises(error, match=message):
+        fix_labels(dls, change(issues) if change else issues, **kwargs)
+
+
+def test_loaders_with_another_split_are_refused(audited, files):
+    df, _, issues = audited
+    with pytest.raises(ValueError, match="same split"):
+        fix_labels(images(df, files, seed=1), issues, drop=[0])
