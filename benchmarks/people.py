@@ -111,6 +111,8 @@ def fine_tune(labels: str, method: str, seed: int) -> Result:
     learn.model.to(memory_format=torch.channels_last)
     learn.fine_tune(3, 1e-2, lr_mult=2, cbs=policies)
     result = scores(*learn.get_preds(dl=dls.test_dl(test, with_labels=True)))
+    if method == "SkipNoisy":
+        return result
     return result | audit_figures(wrong_in(labels)[:5000], *by_label_issues(policies[0]))
 
 
@@ -127,7 +129,10 @@ def runs(quick: bool) -> Iterator[Run]:
             for method in "label_issues", "cleanlab":
                 yield named("validation", validation, labels=labels, method=method, seed=seed)
         for fit in FITS:
-            for labels, methods in ("clean", ["TrackSamples", "SkipNoisy"]), ("aggregate", [*audits]):
+            for labels, methods in (
+                ("clean", ["TrackSamples", "SkipNoisy"]),
+                ("aggregate", audits[: 1 + (FITS[fit][0] <= EPOCHS)]),
+            ):
                 for method in methods:
                     yield named("other fits", other_fit, fit=fit, labels=labels, method=method, seed=seed)
         for positive in "truck", "bird":

@@ -14,7 +14,7 @@ from fastai_dynsample.core.stats import SampleStats, store_of
 
 # %% ../../nbs/core/noise.ipynb #34eef88b
 _BASE, _SURE, _DISPUTED, _SAME_RIVAL, _RISE = 0.56, -0.32, -0.46, 0.4, 3.8
-_RISE_FADES = (0.43, 0.48)  # Between these shares of disputed labels
+_VISITS_TO_MEMORISE, _TOO_WEAK = (4, 7.5), (0.43, 0.48)  # Mean visits, and shares of disputed labels
 _MOST_FLAGGED = 1.5  # Times the share of negative margins
 _RARE_BAR = 0.5  # Of the upper quartile of all margins
 _STEADYING = 3  # A class's upper quartile is drawn towards that of all, as by this many samples
@@ -22,6 +22,16 @@ _STEADYING = 3  # A class's upper quartile is drawn towards that of all, as by t
 
 def usual_margin(stats: SampleStats) -> Array:
     return np.asarray((stats.margin + stats.recent_margin) / 2)
+
+
+def _memorising(stats: SampleStats, lowest: Array, disputed: float) -> float:
+    "How far the `lowest` margins have risen, where that is not just a weak or new model getting better."
+    rise = max(np.mean(stats.recent_margin[lowest] - stats.margin[lowest]), 0)
+    return float(
+        rise
+        * np.interp(stats.scored[lowest].mean(), _VISITS_TO_MEMORISE, (0, 1))
+        * np.interp(disputed, _TOO_WEAK, (1, 0))
+    )
 
 
 def _same_rival(label: Array, rival: Array, disputed: Array, n_classes: int) -> Array:
@@ -47,10 +57,9 @@ def find_issues(stats: SampleStats) -> Array:
     if not len(idx := np.flatnonzero(stats.scored >= store_of(stats).least_visits)):
         return issues
     margin, label, rival = usual_margin(stats)[idx], stats.label[idx], stats.rival[idx]
-    n_classes, disputed, mean = int(max(label.max(), rival.max())) + 1, margin < 0, stats.margin[idx]
-    lowest, sure, most = np.quantile(margin, [0.1, 0.75, min(_MOST_FLAGGED * np.mean(mean < 0), 1)])
-    rise = max(np.mean((stats.recent_margin[idx] - mean)[margin <= lowest]), 0)
-    rise *= np.interp(disputed.mean(), _RISE_FADES, (1, 0))
+    n_classes, disputed = int(max(label.max(), rival.max())) + 1, margin < 0
+    lowest, sure, most = np.quantile(margin, [0.1, 0.75, min(_MOST_FLAGGED * np.mean(stats.margin[idx] < 0), 1)])
+    rise = _memorising(stats, idx[margin <= lowest], float(disputed.mean()))
     cut = _BASE + _SURE * sure + _DISPUTED * disputed.mean() + _RISE * rise
     cut += _SAME_RIVAL * np.log(_same_rival(label, rival, disputed, n_classes))
     issues[idx] = margin < np.minimum(cut, most) + _fairness(margin, label, rival, sure, n_classes)

@@ -97,12 +97,12 @@ class SampleLosses:
         if self.route == "direct":  # The usual case, which needs none of the care below
             return self.direct(pred, yb, bs or len(pred))
         pred, yb = plain(pred), tuple(map(plain, yb))
-        may_be_random = self.per_sample is not None or not _is_stock(self.loss_func)
+        may_be_random = self.per_sample is not None or not is_stock(self.loss_func)
         with torch.no_grad(), borrowed_rng() if may_be_random else nullcontext():
             if self.per_sample is not None:
                 return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
             bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
-            if not self.route and bs > _TRIAL_ROWS and _is_stock(self.loss_func):  # A few rows show the best route
+            if not self.route and bs > _TRIAL_ROWS and is_stock(self.loss_func):  # A few rows show the best route
                 few = partial(_rows, rows=slice(_TRIAL_ROWS), bs=bs)
                 _attempt(self._choose, few(pred), tuple(map(few, yb)), _TRIAL_ROWS)
             losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
@@ -235,7 +235,7 @@ def _sizes(obj: Any) -> list[int]:
     return [len(leaf) for leaf in leaves(obj) if leaf.ndim][:1]
 
 
-def _is_stock(loss_func: Any) -> bool:
+def is_stock(loss_func: Any) -> bool:
     return str(getattr(inner_loss(loss_func), "__module__", "")).startswith(("torch.nn.", "fastai."))
 
 

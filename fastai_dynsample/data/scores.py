@@ -18,6 +18,11 @@ class RowScores:
     task = "classes"
     in_blocks = True  # May many batches be scored together? That is cheaper where outputs are small
 
+    @property
+    def column(self) -> str:
+        "The name of its results in a ledger, and so in saved state."
+        return "scores" if self.task == "classes" else self.task
+
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -44,7 +49,7 @@ class ClassScores(RowScores):
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
         if self.form in ("logit", "probability"):
             label, margin = (part[:, 0] for part in _yes_or_no(pred, target, self.form == "probability"))
-            return torch.stack([margin.nan_to_num(torch.nan, torch.nan), margin.sigmoid(), label, 1 - label])
+            return torch.stack([torch.where(margin.isfinite(), margin, torch.nan), margin.sigmoid(), label, 1 - label])
         pred, target = pred.float(), target.to(pred.device)
         if self.form == "soft":  # Of several classes that share the largest target, the model may pick any
             largest = target.amax(1, keepdim=True)

@@ -14,12 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_dynsample.data.loss import bare, inner_loss, is_cross_entropy, option
+from fastai_dynsample.data.loss import bare, inner_loss, is_cross_entropy, is_stock, option
 from fastai_dynsample.data.scores import ClassScores, PositionScores, RowScores, TagScores, ValueScores
 
 # %% ../../nbs/data/tasks.ipynb #863f5679
 _LEAST_ROWS = 4  # Fewer rows agree with some loss by chance
-_REGRESSIONS = ("mse", "l1", "huber")
 NAME_THE_LOGITS = (
     "Say which part holds the scores with `loss_func=UnreducedLoss(loss_func, logits=...)`; in a plain loop, pass that "
     "part as `pred`."
@@ -130,7 +129,7 @@ class _Batch:
         pred, target = (part.float().reshape(len(self.pred), -1) for part in (self.pred, self.target))
         is_flat, is_one = self.pred.ndim <= 2, pred.shape[1] == 1
         values = ValueScores(in_blocks=is_one) if is_flat or is_one else None
-        if self.named(*_REGRESSIONS):
+        if is_stock(self.loss_func) and self.named("mse", "l1", "huber"):
             return values
         if is_flat and not is_one and not self.named("bce", "binarycross"):
             entropy = -target * pred.log_softmax(1)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/report/predict.ipynb #e045f549
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,20 @@ class _ScoreRows(Callback):
         self.scorer = self.scorer or find_scorer(report.loss_func, pred, report.yb, report.losses)
         if isinstance(self.scorer, RowScores):
             entries = {} if report.losses is None else {"loss": (report.losses,)}
-            self.ledger.add(0, self.rows, {**entries, self.scorer.task: (pred, report.yb[0])}, self.scorer)
+            self.ledger.add(0, self.rows, {**entries, self.scorer.column: (pred, report.yb[0])}, self.scorer)
         self.learn.yb = ()  # With no targets, the Learner computes no metrics
+
+
+@contextmanager
+def _keeping_the_record(learn: Any) -> Iterator[None]:
+    "`get_preds` wipes the record of the last fit. This puts it back."
+    kept = [(cb, dict(vars(cb))) for cb in learn.cbs if is_a(cb, "Recorder")]
+    kept += [(learn, {"final_record": learn.final_record})] if "final_record" in vars(learn) else []
+    try:
+        yield
+    finally:
+        for owner, attributes in kept:
+            vars(owner).update(attributes)
 
 
 def predicted_stats(learn: Any, dl: Any) -> SampleStats:
@@ -68,7 +81,7 @@ def predicted_stats(learn: Any, dl: Any) -> SampleStats:
     if not len(loaded.catalog.pool):
         raise ValueError("The loader has no samples to audit.")
     scoring, stats = _ScoreRows(loaded, BatchReporter(learn, None)), SampleStats(loaded.catalog.n)
-    with learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
+    with _keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
         view = _Unread(loaded.dl, scoring.batches, scoring.plan.steps)
         learn.get_preds(dl=view, cbs=scoring, reorder=False, act=noop, with_preds=False, with_targs=False)
     record(stats, visits_in(scoring.ledger.read()))

@@ -85,14 +85,14 @@ class Ledger:
         return bool(self._batches or self.earlier)
 
     def add(self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scorer: RowScores | None) -> None:
-        "One batch. The entry that is named for the task of `scorer` holds the output and the target."
+        "One batch. The entry for the `column` of `scorer` holds the output and the target."
         if scorer and not scorer.in_blocks:
             with torch.no_grad():
-                entries = entries | {scorer.task: (scorer(*map(bare, entries[scorer.task])).T,)}
+                entries = entries | {scorer.column: (scorer(*map(bare, entries[scorer.column])).T,)}
         if not self._batches:
             self._tapes = {name: _Tape(self.expected) for name in entries}
             if scorer:
-                self._tapes[scorer.task] = _Tape(self.expected, scorer if scorer.in_blocks else torch.t)
+                self._tapes[scorer.column] = _Tape(self.expected, scorer if scorer.in_blocks else torch.t)
         if entries.keys() != self._tapes.keys():
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
         for name, entry in entries.items():
@@ -120,7 +120,7 @@ class Ledger:
 def visits_in(columns: Columns) -> Visits:
     "What a ledger read, as the visits of an epoch."
     task = next((task for task in DOUBTED_TASKS if task in columns), "classes")
-    visits = Visits(columns.get("idx", np.empty(0, np.int64)), columns.get("loss"), columns.get("classes"))
+    visits = Visits(columns.get("idx", np.empty(0, np.int64)), columns.get("loss"), columns.get("scores"))
     return visits if task == "classes" else replace(visits, task=task, doubts=columns[task])
 
 

@@ -308,7 +308,7 @@ class Run:
     def _add(self, step: int, rows: Rows, report: Report) -> None:
         entries: dict[str, tuple[Tensor, ...]] = {} if report.losses is None else {"loss": (report.losses,)}
         if scorer := self._scorer if report.yb else None:
-            entries[scorer.task] = logits_in(report.pred, report.logits), report.yb[0]
+            entries[scorer.column] = logits_in(report.pred, report.logits), report.yb[0]
         for name, policy in self.measurers.items():
             with torch.no_grad():
                 values = plain(

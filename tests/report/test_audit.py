@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections import OrderedDict, namedtuple
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -242,6 +243,27 @@ def test_saved_stats_give_the_same_audit(name):
     pd.testing.assert_frame_equal(issues[columns], dyn.label_issues(track)[columns])
 
 
+@pytest.mark.parametrize("name", TASKS)
+def test_two_ranks_and_a_resume_in_mid_epoch_measure_the_same(name):
+    """`gather` stands for a second rank that measured the same rows."""
+    set_seed(0)
+    x, y, model = TASKS[name][0]()
+    pred = model()(x).detach()
+
+    def sampler():
+        return dyn.PlanSampler(ROWS, 20, dyn.TrackSamples(), seed=0, rank=0, world_size=2, gather=lambda t: [t, t])
+
+    def run(sampler, steps=None):
+        for idx in islice(sampler, steps):
+            sampler.update(idx, UNNAMED[name](pred[idx], y[idx]), pred=pred[idx], yb=y[idx])
+        return sampler
+
+    (resumed := sampler()).load_state_dict(run(sampler(), 4).state_dict())
+    issues = dyn.label_issues(run(sampler()).stats)
+    pd.testing.assert_frame_equal(dyn.label_issues(run(resumed).stats), issues)
+    assert issues.score.notna().sum() == ROWS // 2
+
+
 def test_the_version_2_fixture_is_audited():
     """It holds three epochs of the 'tags' task. Never write it again."""
     task_learner("tags").add_cb(track := dyn.TrackSamples())
@@ -341,7 +363,8 @@ def test_a_task_that_cannot_be_audited_says_why(make, why, files):
 def test_the_validation_set_of_each_task(name):
     learn = task_learner(name)
     learn.fit_one_cycle(8, 0.05)
-    before, issues = parameters(learn), dyn.label_issues(learn, ds_idx=1)
+    before, last, issues = parameters(learn), learn.final_record, dyn.label_issues(learn, ds_idx=1)
+    assert len(learn.recorder.values) == 8 and learn.final_record == last
     assert set(issues.index[: len(PLANTED)]) == set(PLANTED) >= set(flagged(issues)) != set()
     assert torch.equal(before, parameters(learn))
 
