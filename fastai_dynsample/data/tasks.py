@@ -46,8 +46,8 @@ def _in_proportion(losses: Tensor, known: Tensor) -> bool:
 
 def _rise_with(losses: Tensor, sizes: Tensor) -> bool:
     "Is a row's loss larger wherever its size is, as far as half precision can tell?"
-    sizes, order = sizes.sort()
-    losses, slack = losses[order], 0.02 * losses.abs().mean()
+    losses = losses[sizes.argsort()].cpu()
+    slack = 0.02 * losses.abs().mean()
     return bool((losses.cummax(0).values - losses <= slack).all() and losses[-1] > losses[0] + slack)
 
 
@@ -120,9 +120,11 @@ class _Batch:
         return "logit" if self.named("bce", "binarycross") or (is_one_answer and self.named("focal")) else None
 
     def is_regression(self, pred: Tensor, target: Tensor) -> bool:
+        if self.losses is None or len(pred) < _LEAST_ROWS or len(target.cpu().unique()) <= 2:  # Two values are classes
+            return False
         misses = (pred - target).abs()
         sizes = misses.sum(1), misses.square().sum(1), F.huber_loss(pred, target, reduction="none").sum(1)
-        return self.losses is not None and len(pred) >= _LEAST_ROWS and any(_rise_with(self.losses, s) for s in sizes)
+        return any(_rise_with(self.losses, s) for s in sizes)
 
     def like_shaped(self) -> RowScores | None:
         "For a target with one number for each output."
@@ -166,7 +168,7 @@ def find_scorer(loss_func: Any, pred: Any, yb: tuple[Any, ...], losses: Tensor |
     pred, target, found = bare(pred), bare(yb[0]).to(pred.device), None
     batch = _Batch(loss_func, pred, target, None if losses is None else losses.to(pred.device))
     with torch.no_grad():
-        if pred.shape[:1] != target.shape[:1] or not (pred.ndim and pred.numel()):
+        if pred.shape[:1] != target.shape[:1] or not (pred.ndim and pred.numel() and pred.is_floating_point()):
             found = None
         elif pred.numel() == target.numel():
             found = batch.like_shaped()

@@ -40,6 +40,10 @@ def _chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
     "The distinct `idx` that `value` lists, or marks with True."
     if isinstance(value, pd.DataFrame):
         value = value["idx"] if "idx" in value.columns else value.index
+    if getattr(value, "name", None) == "item" or (isinstance(value, pd.Index) and value.name != "idx" and len(value)):
+        raise ValueError(
+            f"`{name}` is an `item` column or an index that is not `idx`. Pass the rows of `issues` themselves."
+        )
     given = as_array(list(value) if isinstance(value, set | frozenset) else value).reshape(-1)
     if pd.api.types.infer_dtype(given) == "boolean":
         if not (isinstance(value, pd.Series) and value.index.name == "idx"):

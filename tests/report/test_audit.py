@@ -347,7 +347,12 @@ def counts(files):
     return learner(X, CLASSES.float()[:, None], lambda: nn.Linear(6, 1), nn.PoissonNLLLoss())
 
 
+def hinge(files):
+    return learner(X, X[:, :1].sign(), lambda: nn.Linear(6, 1), lambda p, y: (1 - p * y / 9).relu().mean())
+
+
 @pytest.mark.parametrize("make, why", [
+    (hinge, "not known to be"),
     (lambda files: quiet(boxes(files)[0]), "a batch has 2 targets"),
     (shifted_tokens, r"shape \(20, 9, 5\).*not known to be"),
     (counts, "not known to be"),

@@ -209,6 +209,8 @@ def test_the_ways_to_choose_rows(audited, form):
     (None, {"accept": [40]}, ValueError, "`accept` holds 40, which is not an `idx`"),
     (None, {"drop": [-1]}, ValueError, "`drop` holds -1"),
     (None, {"drop": ["k3"]}, ValueError, "'k3'.*not its `item`"),
+    (through_csv, {"drop": pd.RangeIndex(3)}, ValueError, "an index that is not `idx`"),
+    (None, {"drop": pd.Series([1], name="item")}, ValueError, "an `item` column"),
     (None, {"accept": [1, 2], "drop": [2]}, ValueError, "idx 2 is in both"),
     (None, {"drop": np.ones(40, bool)}, TypeError, "mask with no `idx`"),
     (lambda issues: issues.head(3), {"drop": [3]}, ValueError, "`drop` holds 3"),
