@@ -62,7 +62,7 @@ def validation(labels: str, method: str, seed: int) -> Result:
 
 
 def cpu_time(seed: int) -> Result:
-    """Each whole audit, with its fits, three times in turn."""
+    """Each whole audit, with its fits, twice in turn, after a start that imports cleanlab."""
     data = cifar("random 1")
 
     def ours() -> None:
@@ -74,8 +74,9 @@ def cpu_time(seed: int) -> Result:
         work()
         return time.process_time() - start
 
-    pairs = [(timed(ours), timed(lambda: by_cleanlab(data.y, out_of_fold(data, seed, EPOCHS)))) for _ in range(3)]
-    mine, theirs = np.median(pairs, axis=0)
+    by_cleanlab(data.y, torch.rand(len(data.y), 10).softmax(1))
+    pairs = [(timed(ours), timed(lambda: by_cleanlab(data.y, out_of_fold(data, seed, EPOCHS)))) for _ in range(2)]
+    mine, theirs = np.mean(pairs, axis=0)
     return {"cpu_seconds": mine, "cleanlab_cpu_seconds": theirs, "ratio": mine / theirs}
 
 
@@ -131,7 +132,7 @@ def runs(quick: bool) -> Iterator[Run]:
         for fit in FITS:
             for labels, methods in (
                 ("clean", ["TrackSamples", "SkipNoisy"]),
-                ("aggregate", audits[: 1 + (FITS[fit][0] <= EPOCHS)]),
+                ("aggregate", [*audits][: 1 + (FITS[fit][0] <= EPOCHS)]),
             ):
                 for method in methods:
                     yield named("other fits", other_fit, fit=fit, labels=labels, method=method, seed=seed)

@@ -117,18 +117,6 @@ def _minilm(texts: list[str]) -> Tensor:
 
 
 @cache
-def banking() -> Data:
-    """Banking77 (Casanueva et al., 2020), as MiniLM's features."""
-
-    def split(name: str) -> tuple[Tensor, Tensor]:
-        df = pd.read_csv(found("banking77") / f"{name}.csv")
-        features = stored(f"banking77-{name}-minilm", lambda: _minilm(list(df.text)))
-        return features, torch.tensor(pd.factorize(df.category, sort=True)[0])
-
-    return Data(split("train"), split("test"))
-
-
-@cache
 def emotions() -> Data:
     """GoEmotions (Demszky et al., 2020), as MiniLM's features and 28 tags."""
 

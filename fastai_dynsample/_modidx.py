@@ -222,6 +222,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_dynsample/core/trust.py'),
                                              'fastai_dynsample.core.trust._Confusions.trust': ( 'core/trust.html#_confusions.trust',
                                                                                                 'fastai_dynsample/core/trust.py'),
+                                             'fastai_dynsample.core.trust._steadiness': ( 'core/trust.html#_steadiness',
+                                                                                          'fastai_dynsample/core/trust.py'),
                                              'fastai_dynsample.core.trust._within_the_cap': ( 'core/trust.html#_within_the_cap',
                                                                                               'fastai_dynsample/core/trust.py'),
                                              'fastai_dynsample.core.trust.revise_trust': ( 'core/trust.html#revise_trust',

@@ -62,5 +62,5 @@ def test_the_benchmarks_run_and_resume():
     command = "-m", "benchmarks", "--quick", "--out", "results"
     assert "SkipEasy" in run_python(*command).stdout
     results = {path: path.read_text() for path in Path("results").glob("*.jsonl")}
-    assert len(results) == 5 and run_python(*command).stdout == ""
+    assert len(results) == 6 and run_python(*command).stdout == ""
     assert results == {path: path.read_text() for path in results}

@@ -16,6 +16,7 @@ from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits
 _WRONG_DEPTH = 0.5  # Of the typical margin
 _CAUTION = 1.8  # Times the odds of a wrong label
 _LEARNED = 0.2  # The share of a class that the model must agree with
+_REPEATS, _FIRST_AGREES = (0.45, 0.58), (0.34, 0.38)  # From where doubts start to count, to where they count in full
 _LEAST_TRUST, _FULL_TRUST = 0.1, 0.98  # Past these, trust is 0 and 1
 _LEAST_VISITS, _MOST_LEFT_OUT = 2, 0.75  # For a sample to be left out; and the share of a class that may be
 _MOST_PAIRS = 1 << 22  # Past 2,048 classes, pairs of classes share their counts
@@ -24,7 +25,7 @@ _MOST_PAIRS = 1 << 22  # Past 2,048 classes, pairs of classes share their counts
 class _Confusions:
     "How often each class is given each label, and how far the model has learned each."
 
-    def __init__(self, stats: SampleStats) -> None:
+    def __init__(self, stats: SampleStats, steadiness: float) -> None:
         margin, self.n_classes = stats.recent_margin, int(max(stats.label.max(), stats.rival.max(), 0)) + 1
         some = margin[np.random.default_rng(0).integers(stats.n, size=CHUNK)] if stats.n > CHUNK else margin
         cut = -_WRONG_DEPTH * np.median(some[some > 0]) if (some > 0).any() else -np.inf
@@ -39,7 +40,7 @@ class _Confusions:
         self.sizes = by_kind.sum(0)
         self.pairs = np.bincount(np.concatenate(pairs), None, min(self.n_classes**2, _MOST_PAIRS)).astype(np.float32)
         self.right = (self.sizes - wrongs + 0.5).astype(np.float32)
-        self.learned = np.minimum(agreed / np.maximum(_LEARNED * self.sizes, 1e-9), 1).astype(np.float32)
+        self.learned = (steadiness * np.minimum(agreed / np.maximum(_LEARNED * self.sizes, 1e-9), 1)).astype(np.float32)
 
     def _pair(self, real: Array, label: Array) -> Array:
         return np.asarray((real.astype(np.int64) * self.n_classes + label) & (_MOST_PAIRS - 1))
@@ -51,6 +52,18 @@ class _Confusions:
         odds = _CAUTION * (self.pairs[self._pair(rival, label)] + 0.5) / self.right[rival]
         if_right, if_wrong = prob * np.exp(np.minimum(average - margin, 0)), (1 - prob) * odds
         return np.asarray(1 - self.learned[label] * if_wrong / (if_right + if_wrong + np.float32(1e-30)))
+
+
+def _steadiness(stats: SampleStats, idx: Array, margin: Array) -> float:
+    "How far the doubts of the visits to `idx` count, from 0 to 1."
+    idx, margin = idx[np.isfinite(margin)], margin[np.isfinite(margin)].astype(np.float64)
+    visits = stats.scored[idx].astype(np.float64)
+    if (again := visits > 1).sum() <= len(idx) / 2:
+        return float(np.interp(np.sum(margin > 0) / max(len(idx), 1), _FIRST_AGREES, (0, 1)))
+    margin, visits = margin[again], visits[again]
+    earlier = (stats.recent_margin[idx[again]] * (visits + 1) - 2 * margin) / (visits - 1)
+    covariance = np.mean((margin - margin.mean()) * (earlier - earlier.mean()))
+    return float(np.interp(covariance / max(margin.std() * earlier.std(), 1e-30), _REPEATS, (0, 1)))
 
 
 def _within_the_cap(stats: SampleStats, out: Array, sizes: Array) -> Array:
@@ -65,9 +78,10 @@ def _within_the_cap(stats: SampleStats, out: Array, sizes: Array) -> Array:
 
 def revise_trust(stats: SampleStats, trust: Array, visits: Visits, may_leave_out: bool) -> Array:
     "Judge each of the `visits` afresh, in `trust`. Gives the sorted indices whose trust is 0."
-    confusions = _Confusions(stats)
-    for start in range(0, 0 if visits.scores is None else len(visits.idx), CHUNK):
-        assert visits.scores is not None
+    assert visits.scores is not None
+    some = slice(None, None, 1 + len(visits.idx) // CHUNK)
+    confusions = _Confusions(stats, _steadiness(stats, visits.idx[some], visits.scores[0, some]))
+    for start in range(0, len(visits.idx), CHUNK):
         idx, scores = visits.idx[start : start + CHUNK], visits.scores[:, start : start + CHUNK]
         if not (finite := np.isfinite(scores[0] + scores[1])).all():
             idx, scores = idx[finite], scores[:, finite]

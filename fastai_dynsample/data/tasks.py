@@ -120,7 +120,9 @@ class _Batch:
         return "logit" if self.named("bce", "binarycross") or (is_one_answer and self.named("focal")) else None
 
     def is_regression(self, pred: Tensor, target: Tensor) -> bool:
-        if self.losses is None or len(pred) < _LEAST_ROWS or len(target.cpu().unique()) <= 2:  # Two values are classes
+        if (
+            self.losses is None or len(pred) < _LEAST_ROWS or len(torch.unique(target.cpu())) <= 2
+        ):  # Two values are classes
             return False
         misses = (pred - target).abs()
         sizes = misses.sum(1), misses.square().sum(1), F.huber_loss(pred, target, reduction="none").sum(1)

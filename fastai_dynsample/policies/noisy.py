@@ -62,7 +62,8 @@ class SkipNoisy(SamplePolicy):
         if acted and len(self.suspects):
             self._rested = 0 if self._rescores_all else self._rested + 1
         done = 1 if ctx.n_epoch is None or len(self.suspects) else (ctx.epoch + 1) / ctx.n_epoch
-        if (done >= _BEFORE_DOUBTS or len(self._trust)) and (acted or ctx.acts_in(ctx.epoch + 1)):
+        is_warm = done >= _BEFORE_DOUBTS or len(self._trust)
+        if is_warm and ctx.visits.scores is not None and (acted or ctx.acts_in(ctx.epoch + 1)):
             self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
             self._trust[self.suspects] = 0  # Format 1 saved these alone
             self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS)

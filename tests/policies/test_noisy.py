@@ -61,6 +61,14 @@ def test_suspects_are_rescored_without_training_and_can_come_back():
     assert policy.suspects.tolist() == np.flatnonzero(WRONG)[1:].tolist()
 
 
+def test_doubts_that_do_not_repeat_change_nothing():
+    def margins(epoch):
+        return np.random.default_rng(epoch).normal(min(epoch - 1.5, 1), 3, 1000)
+
+    trained, _ = simulate(policy := SkipNoisy(), margins, LABELS, 6)
+    assert list(map(len, trained)) == [1000] * 6 and set(policy.trust_labels(None)) == {1}
+
+
 def test_a_rare_hard_class_is_kept():
     policy = SkipNoisy()
     trained, _ = simulate(
