@@ -55,7 +55,7 @@ def _notes(stats: SampleStats, idx: Array) -> pd.DataFrame:
 
 def _as_text(label: Any) -> str:
     if isinstance(label, tuple):
-        return ";".join(map(_as_text, label))
+        return ";".join(map(_as_text, label)) or "no tags"
     return f"{label:.3g}" if isinstance(label, float) else str(label)
 
 
