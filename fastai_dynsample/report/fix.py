@@ -28,7 +28,8 @@ def _by_idx(issues: Any) -> pd.DataFrame:
     absent = [name for name in ("item", "label", "suggested") if name not in issues.columns]
     if absent or issues.index.name != "idx":
         raise ValueError(
-            f"`issues` has no {(absent or ['idx'])[0]!r}. Keep the index and the columns that `label_issues` gave."
+            f"`issues` has no {(absent or ['idx'])[0]!r} among its columns, {list(issues.columns)}. Keep the index and "
+            "the columns that `label_issues` gave. If a spreadsheet saved the file, check `sep` in `read_csv`."
         )
     idx = pd.to_numeric(issues.index, errors="coerce")
     if (bad := idx.isna() | (idx % 1 != 0) | (idx < 0) | idx.duplicated()).any():
@@ -39,7 +40,7 @@ def _by_idx(issues: Any) -> pd.DataFrame:
 def _chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
     "The distinct `idx` that `value` lists, or marks with True."
     if isinstance(value, pd.DataFrame):
-        value = value["idx"] if "idx" in value.columns else value.index
+        value = value.dropna(how="all")["idx"] if "idx" in value.columns else value.index
     if getattr(value, "name", None) == "item" or (isinstance(value, pd.Index) and value.name != "idx" and len(value)):
         raise ValueError(
             f"`{name}` is an `item` column or an index that is not `idx`. Pass the rows of `issues` themselves."
@@ -58,25 +59,31 @@ def _chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
     return np.unique(idx.to_numpy(np.int64))
 
 
-def _describes(issues: pd.DataFrame, catalog: Catalog) -> bool:
-    "Does each row of `issues` have the item and the label of that sample of `catalog`?"
+def _first_difference(issues: pd.DataFrame, catalog: Catalog) -> tuple[int, str] | None:
+    "The first cell whose item or label is not that of the sample in `catalog`: how many matched before it, and what it is."
     if issues.index.max() >= catalog.n:
-        return False
-    items = catalog.item_names()
-    if not all(alike(items[idx], item, 0) for idx, item in issues["item"].items()):
-        return False
+        return -1, f"idx {issues.index.max()} is past the end of the data"
     labels = None if {"target", "position"} & set(issues.columns) else catalog.stored_labels()
-    return labels is None or all(alike(labels[idx], label) for idx, label in issues["label"].dropna().items())
+    columns = [("item", issues["item"], catalog.item_names(), 0.0)]
+    columns += [] if labels is None else [("label", issues["label"].dropna(), labels, 1e-6)]
+    matched = 0
+    for name, cells, own, tolerance in columns:
+        for idx, cell in cells.items():
+            if not alike(own[idx], cell, tolerance):
+                return matched, f"idx {idx} has the {name} {str(cell)!r}, where the data has {str(own[idx])!r}"
+            matched += 1
+    return None
 
 
 def _audited_split(issues: pd.DataFrame, catalogs: list[Catalog]) -> int:
     if issues["item"].isna().all():
         raise ValueError("`issues` names no `item`, since its stats had no data. Audit a policy that has been fitted.")
-    found = [i for i, catalog in enumerate(catalogs) if _describes(issues, catalog)]
+    differences = [_first_difference(issues, catalog) for catalog in catalogs]
+    found = [i for i, difference in enumerate(differences) if difference is None]
     if not found:
         raise ValueError(
-            "The items and labels of `issues` are not those of any loader in `dls`. Pass the loaders that were "
-            "audited, with the same split, and edit only the `suggested` column."
+            f"The items and labels of `issues` are not those of any loader in `dls`: {max(filter(None, differences))[1]}. "
+            "Pass the loaders that were audited, with the same split, and edit only the `suggested` column."
         )
     if len(found) > 1:
         raise ValueError(

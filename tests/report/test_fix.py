@@ -197,6 +197,7 @@ def test_an_index_with_repeats_changes_one_row(files):
     lambda issues: [5.0, "3", 3],
     lambda issues: issues.loc[[3, 5]],
     lambda issues: through_csv(issues).iloc[[3, 5]],
+    lambda issues: through_csv(issues).reindex([3, -1, 5]),  # With an empty row
     lambda issues: issues[::-1].score.index.to_series().isin([3, 5]),
     lambda issues: fv.tensor([3, 5]),
 ])  # fmt: skip
@@ -218,7 +219,8 @@ def test_the_ways_to_choose_rows(audited, form):
     (lambda issues: pd.concat([issues, issues]), {}, ValueError, "occurs once"),
     (lambda issues: issues.assign(suggested="cta"), {"accept": [0]}, ValueError, "'cta'.*not one of the classes"),
     (lambda issues: issues.assign(suggested=None), {"accept": [0]}, ValueError, "no suggestion"),
-    (lambda issues: issues.assign(label="cat"), {}, ValueError, "edit only the `suggested`"),
+    (lambda issues: issues.assign(label="cta"), {}, ValueError, "idx 0 has the label 'cta', where the data has"),
+    (lambda issues: through_csv(issues, sep=";"), {}, ValueError, "idx,item,file.*`sep`"),
     (lambda issues: issues.assign(position=0), {"accept": [0]}, ValueError, "only a ranking"),
     (None, {"df": pd.DataFrame({"kind": ["cat"]})}, ValueError, "`df` has no row"),
 ])  # fmt: skip

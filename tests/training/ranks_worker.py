@@ -143,6 +143,16 @@ def look_on_rank_0():
     return [[i for idx, *_ in loader for i in idx.tolist()] for _ in range(2)]
 
 
+def audited():
+    """The audit of the validation set by each rank, by rank 0 alone, and after the ranks have parted."""
+    learn = make_learner()
+    with learn.distrib_ctx(sync_bn=False):
+        learn.fit(1, cbs=(track := dyn.TrackSamples()))
+        tables = [dyn.label_issues(learn) for _ in range(1 + (RANK == 0))]
+        learn.fit(1, 0.0, cbs=track)
+    return {"inside": tables, "outside": dyn.label_issues(learn), "train": dyn.label_issues(track)}
+
+
 def scenarios():
     for name, make in POLICIES.items():
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
@@ -172,6 +182,7 @@ def scenarios():
     yield "nothing left", lambda: train([dyn.PruneSamples(lambda s: s.seen > 1)], 5)
     yield "by hand", dropped_by_hand
     yield "resumed", resumed
+    yield "audited", audited
     yield "subset track", lambda: subset_sampler("track")
     yield "subset easy", lambda: subset_sampler("easy")
     yield "metrics stock", lambda: with_five_to_validate([])

@@ -77,6 +77,15 @@ def test_the_loader_and_the_sampler_agree(ranks, name):
     assert [rank["epochs"] for rank in ranks[f"ddp loader {name}"]] == [rank["epochs"] for rank in ranks[f"ddp {name}"]]
 
 
+def test_every_rank_gets_the_whole_audit_and_one_may_ask_alone(ranks):
+    first = ranks["audited"][0]
+    assert first["outside"].score.notna().all() and first["train"].score.notna().all()
+    for rank in ranks["audited"]:
+        pd.testing.assert_frame_equal(rank["train"], first["train"])
+        for table in rank["inside"]:
+            pd.testing.assert_frame_equal(table, first["outside"])
+
+
 def test_one_ranks_state_from_mid_epoch_serves_for_all(ranks):
     for rank in ranks["ddp resumed"]:
         assert rank["resumed"][0] == rank["unbroken"][0]
