@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from fastai.torch_core import set_seed
 
-from fastai_dynsample import SkipEasy, SkipNoisy, TrackSamples
+from fastai_dynsample import SamplePolicy, SkipEasy, SkipNoisy, TrackSamples
 
 from .auditing import audit_figures, by_cleanlab, by_label_issues, fitted, out_of_fold
 from .data import Data
@@ -19,9 +19,19 @@ from .runs import Result, Run
 from .training import quiet, scores
 
 EPOCHS = 8
+
+
+class SameBatches(SamplePolicy):
+    """Plain training, shuffled as it is under SkipNoisy with the same seed."""
+
+    def select(self, ctx: Any) -> Any:
+        return np.ones(ctx.n, bool)
+
+
 POLICIES: dict[str, Callable[[], list[Any]]] = {
     "TrackSamples": lambda: [TrackSamples()],  # This is plain training too, bit for bit
     "SkipNoisy": lambda: [SkipNoisy()],
+    "plain, same batches": lambda: [SameBatches()],
     "SkipEasy(0.5)": lambda: [SkipEasy(0.5)],
     "SkipEasy(0.5), SkipNoisy": lambda: [SkipEasy(0.5), SkipNoisy()],
 }
@@ -112,7 +122,7 @@ def fine_tune(labels: str, method: str, seed: int) -> Result:
     learn.model.to(memory_format=torch.channels_last)
     learn.fine_tune(3, 1e-2, lr_mult=2, cbs=policies)
     result = scores(*learn.get_preds(dl=dls.test_dl(test, with_labels=True)))
-    if method == "SkipNoisy":
+    if method != "TrackSamples":
         return result
     return result | audit_figures(wrong_in(labels)[:5000], *by_label_issues(policies[0]))
 
@@ -139,6 +149,6 @@ def runs(quick: bool) -> Iterator[Run]:
         for positive in "truck", "bird":
             for method in (*audits, "SkipNoisy"):
                 yield named("rare", rare, positive=positive, method=method, seed=seed)
-        for method in "TrackSamples", "SkipNoisy":
+        for method in "TrackSamples", "plain, same batches", "SkipNoisy":
             yield named("fine_tune", fine_tune, labels="random 1", method=method, seed=seed)
         yield named("time", cpu_time, seed=seed)

@@ -90,3 +90,4 @@ website:
           - report/findings.ipynb
           - report/predict.ipynb
           - report/source_rows.ipynb
+          - report/label_columns.ipynb

@@ -16,6 +16,7 @@ from fastai_dynsample.core.stats import Store
 _FENCES = {"tags": (1.0, 1.0), "positions": (2.5, 0.5)}  # Interquartile ranges above the median, and the least cut-off
 _FAR_OFF, _LEAST_MISS = 3.5, 0.2
 _MAD_TO_SD = 1.4826
+_STEADYING = 20  # A slope is drawn towards 0, as by this many samples
 
 
 def _fence(scores: Array, task: str) -> float:
@@ -23,17 +24,33 @@ def _fence(scores: Array, task: str) -> float:
     return float(max(median + ranges * (high - low), least))
 
 
-def _misses(doubt: Array, output: Array, given: Array) -> tuple[Array, Array]:
+def _of_its_output(name: str, values: Array, output: Array) -> Array:
+    return np.asarray(pd.Series(values).groupby(output).transform(name))
+
+
+def _offsets(values: Array, output: Array) -> tuple[Array, Array]:
+    "Each value less the median of its output's, and the robust standard deviation of those."
+    off = values - _of_its_output("median", values, output)
+    median, mean = (_of_its_output(name, np.abs(off), output) for name in ("median", "mean"))
+    return off, _MAD_TO_SD * np.where(median > 0, median, mean)
+
+
+def value_misses(store: Store) -> Array:
+    "Each sample's `doubt`, less the part that follows its prediction in a straight line."
+    misses = store.read("doubt").copy()
+    idx = np.flatnonzero(store.read("doubted"))
+    output, expected = store.read("part")[idx], store.read("expected")[idx].astype(np.float64)
+    (off, scale), expected = _offsets(misses[idx], output), expected - _of_its_output("mean", expected, output)
+    covariance = _of_its_output("sum", expected * np.clip(off, -_FAR_OFF * scale, _FAR_OFF * scale), output)
+    variance = _of_its_output("mean", expected**2, output) * (np.bincount(output)[output] + _STEADYING)
+    misses[idx] -= expected * covariance / np.maximum(variance, np.finfo(np.float64).tiny)
+    return misses
+
+
+def _judge_values(doubt: Array, output: Array, given: Array) -> tuple[Array, Array]:
     "Each miss in robust standard deviations of its output's, and whether it is far off."
-
-    def distances(values: Array) -> tuple[Array, Array]:
-        off = np.abs(values - pd.Series(values).groupby(output).transform("median").to_numpy())
-        by_output = pd.Series(off).groupby(output)
-        median, mean = (by_output.transform(name).to_numpy() for name in ("median", "mean"))
-        return off, _MAD_TO_SD * np.where(median > 0, median, mean)
-
-    (off, scale), (_, spread) = distances(doubt), distances(given)
-    score = off / np.maximum(scale, np.finfo(np.float32).tiny)
+    (off, scale), (_, spread) = _offsets(doubt, output), _offsets(given, output)
+    score = np.abs(off) / np.maximum(scale, np.finfo(np.float32).tiny)
     return score, (score > _FAR_OFF) & (np.abs(doubt) > _LEAST_MISS * spread)
 
 
@@ -44,7 +61,7 @@ def judge_doubts(store: Store, least_visits: int, tag_counts: Array | None = Non
         return score, issues
     doubt, part, given = (store.read(name)[idx] for name in ("doubt", "part", "given"))
     if store.task == "values":
-        doubt, flagged = _misses(doubt, part, given)
+        doubt, flagged = _judge_values(value_misses(store)[idx], part, given)
     else:
         flagged = doubt > _fence(doubt, store.task)
     if store.task == "tags":
@@ -54,4 +71,4 @@ def judge_doubts(store: Store, least_visits: int, tag_counts: Array | None = Non
             rows = (part == tag) & (given == 1)
             flagged[rows] &= doubt[rows] > _fence(doubt[rows], "tags")
     score[idx], issues[idx] = doubt, flagged
-    return score, issues & (store.read("doubted") >= least_visits)
+    return score, issues & (store.read("seen") >= least_visits)

@@ -21,7 +21,12 @@ _STEADYING = 3  # A class's upper quartile is drawn towards that of all, as by t
 
 
 def usual_margin(stats: SampleStats) -> Array:
-    return np.asarray((stats.margin + stats.recent_margin) / 2)
+    "NaN for a sample that was never scored, or whose class the loss ignores."
+    margin: Array = (stats.margin + stats.recent_margin) / 2
+    label, has_loss = stats.label + 1, np.nan_to_num(stats.loss) != 0
+    if has_loss.any():  # A class that the model disputes cannot have a loss of 0 throughout
+        margin[((np.bincount(label, has_loss) == 0) & (np.bincount(label, margin < 0) > 1))[label]] = np.nan
+    return margin
 
 
 def _memorising(stats: SampleStats, lowest: Array, disputed: float) -> float:
@@ -53,10 +58,10 @@ def _fairness(margin: Array, label: Array, rival: Array, sure: float, n_classes:
 
 def find_issues(stats: SampleStats) -> Array:
     "A mask of the labels that look wrong, judging by all their visits."
-    issues = np.zeros(stats.n, bool)
-    if not len(idx := np.flatnonzero(stats.scored >= store_of(stats).least_visits)):
+    issues, margin = np.zeros(stats.n, bool), usual_margin(stats)
+    if not len(idx := np.flatnonzero((stats.scored >= store_of(stats).least_visits) & ~np.isnan(margin))):
         return issues
-    margin, label, rival = usual_margin(stats)[idx], stats.label[idx], stats.rival[idx]
+    margin, label, rival = margin[idx], stats.label[idx], stats.rival[idx]
     n_classes, disputed = int(max(label.max(), rival.max())) + 1, margin < 0
     lowest, sure, most = np.quantile(margin, [0.1, 0.75, min(_MOST_FLAGGED * np.mean(stats.margin[idx] < 0), 1)])
     rise = _memorising(stats, idx[margin <= lowest], float(disputed.mean()))

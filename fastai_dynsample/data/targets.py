@@ -107,7 +107,10 @@ def table_columns(table: Any, names: list[Any]) -> pd.DataFrame:
 
 
 def _vocab(tfms: Iterable[Any]) -> list[Any] | None:
-    return next((list(t.vocab) for t in tfms if is_a(t, "Categorize")), None)
+    vocab = next((t.vocab for t in tfms if is_a(t, "Categorize")), None)
+    return (
+        None if vocab is None else [name.item() if isinstance(name, np.integer | np.str_) else name for name in vocab]
+    )
 
 
 def label_list(dataset: Any) -> Any:

@@ -88,17 +88,31 @@ class _Batch:
         stated = getattr(self.loss_func, "axis", 1 if is_cross_entropy(self.loss_func) else None)
         if isinstance(stated, int):
             axes = [axis for axis in axes if axis == stated % pred.ndim]
-        elif len(axes) > 1 or pred.ndim == 3:  # A loss on tokens may shift them, as a language model's does
-            axes = [axis for axis in axes if self._is_entropy_along(axis, target.long())]
-        return PositionScores(axes[0], self.ignored) if len(axes) == 1 else None
+        ignored = {axis: self._ignored_along(axis, target.long()) for axis in axes}
+        if not isinstance(stated, int) and (len(axes) > 1 or pred.ndim == 3):  # A language model's loss shifts tokens
+            axes = [axis for axis in axes if ignored[axis] is not None]
+        if len(axes) != 1:
+            return None
+        return PositionScores(axes[0], self.ignored if (found := ignored[axes[0]]) is None else found)
 
-    def _is_entropy_along(self, axis: int, target: Tensor) -> bool:
-        labelled = (target >= 0) & (target < self.pred.shape[axis]) & (target != self.ignored)
+    def _ignored_along(self, axis: int, target: Tensor) -> int | None:
+        "If the losses are the cross-entropy over this axis, the label that they ignore: the stated one, or a class."
+        if self.losses is None:
+            return None
+        n_classes, losses = self.pred.shape[axis], self.losses.float().nan_to_num().unsqueeze(1)
+        labelled = (target >= 0) & (target < n_classes) & (target != self.ignored)
         each = F.cross_entropy(self.pred.movedim(axis, 1).float(), target * labelled, reduction="none") * labelled
-        sums, counts = each.flatten(1).sum(1), labelled.flatten(1).sum(1).clamp(min=1)
-        return self.losses is not None and any(
-            torch.allclose(self.losses, known, 2e-3) for known in (sums, sums / counts, sums / target[0].numel())
-        )
+
+        def totals(values: Tensor) -> Tensor:
+            "Each row's total: in full, and then without each class."
+            by_label = values.new_zeros(len(values), n_classes + 1)
+            by_label.scatter_add_(1, (target * labelled).flatten(1) + 1, values.flatten(1))
+            return by_label.sum(1, keepdim=True) - by_label
+
+        sums, counts = totals(each), totals(labelled.float()).clamp(min=1)
+        forms = torch.stack([sums, sums / counts, sums / target[0].numel()])
+        fits = torch.isclose(losses, forms, 2e-3, 1e-6).all(1).any(0).tolist()
+        return self.ignored if fits[0] else fits.index(True) - 1 if True in fits else None
 
     def binary_form(self, pred: Tensor, target: Tensor) -> str | None:
         "Whether each output is the 'logit' or the 'probability' of a yes, if it is either."
@@ -137,7 +151,8 @@ class _Batch:
             return values
         if is_flat and not is_one and not self.named("bce", "binarycross"):
             entropy = -target * pred.log_softmax(1)
-            if is_cross_entropy(self.loss_func) or (self._is_soft(target) and self.gives(entropy)):
+            is_known = self._is_soft(target) and (self.gives(entropy) or self.gives(entropy + target.xlogy(target)))
+            if is_known or is_cross_entropy(self.loss_func):  # The second of those is the KL divergence
                 return ClassScores("soft")
         form = self.binary_form(pred, target)
         if form is None and self.is_regression(pred, target):

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.doubts import judge_doubts
+from fastai_dynsample.core.doubts import judge_doubts, value_misses
 from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.core.noise import find_issues, usual_margin
-from fastai_dynsample.core.stats import SampleStats, Store, store_of
+from fastai_dynsample.core.stats import Described, SampleStats, Store, store_of
 
 # %% ../../nbs/report/findings.ipynb #020b40ef
 Columns = dict[str, Any]
@@ -26,21 +26,30 @@ def _of_classes(stats: SampleStats) -> Columns:
     return {"suggested": store_of(stats).class_names(suggested), "score": score, "is_issue": issues}
 
 
-def _tag_sets(store: Store, labels: Any) -> list[tuple[Any, ...]] | None:
-    "Each sample's tags, if the dataset stores them. With no vocab they are rows of 0 and 1, and become numbers."
-    if store.dataset is None or not isinstance(labels[0], tuple):
-        return None
-    if store.dataset.vocab is not None:
+def tag_names(dataset: Described, labels: Any) -> list[Any]:
+    "The vocab. With none, the `labels` are rows of 0 and 1, and the tags are the names of their columns, or numbers."
+    columns = dataset.target_names or []
+    return dataset.vocab or (columns if len(columns) == len(labels[0]) else list(range(len(labels[0]))))
+
+
+def tag_sets(dataset: Described, labels: Any) -> list[tuple[Any, ...]]:
+    "Each sample's tags, from the `labels` that the dataset stores."
+    if dataset.vocab is not None:
         return list(labels)
-    return [tuple(tag for tag, value in enumerate(row) if value > 0.5) for row in labels]
+    names = tag_names(dataset, labels)
+    return [tuple(tag for tag, value in zip(names, row) if value > 0.5) for row in labels]
 
 
 def _of_tags(store: Store, labels: Any) -> Columns:
-    sets, part, has_it = _tag_sets(store, labels), store.read("part"), store.read("given") == 1
+    part, has_it, sets, names = store.read("part"), store.read("given") == 1, None, None
+    if store.dataset is not None:
+        names = store.dataset.vocab
+        if isinstance(labels[0], tuple):
+            sets, names = tag_sets(store.dataset, labels), tag_names(store.dataset, labels)
     counted = Counter(tag for tags in sets or () for tag in tags)
-    counts = np.array([counted[tag] for tag in store.class_names(np.arange(max(part.max(), 0) + 1))])
+    counts = np.array([counted[tag] for tag in class_names(np.arange(max(part.max(), 0) + 1), names)])
     score, issues = judge_doubts(store, store.least_visits, counts)
-    tags, doubted = store.class_names(np.where(score > 0, part, -1)), score > 0
+    tags, doubted = class_names(np.where(score > 0, part, -1), names), score > 0
     change = np.where(doubted, np.where(has_it, "remove", "add"), np.array(None))
     suggested = sets and [
         own if how is None else (*(other for other in own if other != tag), *[tag][: how == "add"])
@@ -51,7 +60,7 @@ def _of_tags(store: Store, labels: Any) -> Columns:
 
 def _of_values(store: Store, labels: Any) -> Columns:
     (score, issues), given, part = judge_doubts(store, store.least_visits), store.read("given"), store.read("part")
-    columns = {"label": given.copy(), "suggested": given + store.read("doubt"), "score": score, "is_issue": issues}
+    columns = {"label": given.copy(), "suggested": given + value_misses(store), "score": score, "is_issue": issues}
     names = None if store.dataset is None else store.dataset.target_names
     if not (part.max() > 0 or isinstance(labels[0], tuple)):
         return columns

@@ -16,7 +16,9 @@ import pandas as pd
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.report.source_rows import LabelColumns, alike, source_rows
+from fastai_dynsample.report.findings import tag_names, tag_sets
+from fastai_dynsample.report.label_columns import LabelColumns, alike
+from fastai_dynsample.report.source_rows import places_in, source_rows, split_rows
 
 # %% ../../nbs/report/fix.ipynb #6d7fc8c3
 def _by_idx(issues: Any) -> pd.DataFrame:
@@ -59,19 +61,28 @@ def _chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
     return np.unique(idx.to_numpy(np.int64))
 
 
+def _shown_as(catalog: Catalog, label: Any) -> list[Any]:
+    "The ways in which an audit may show this stored label: as it is, as tags, or as the class of a soft target."
+    if not isinstance(label, tuple):
+        return [label, round(label)] if isinstance(label, float | np.floating) and 0 < label < 1 else [label]
+    if catalog.vocab is not None:
+        return [label, *label]
+    return [*tag_sets(catalog, [label]), *np.flatnonzero(np.equal(label, max(label)))]
+
+
 def _first_difference(issues: pd.DataFrame, catalog: Catalog) -> tuple[int, str] | None:
-    "The first cell whose item or label is not that of the sample in `catalog`: how many matched before it, and what it is."
+    "How many items and labels match those of `catalog` before one does not, and what that one is."
     if issues.index.max() >= catalog.n:
         return -1, f"idx {issues.index.max()} is past the end of the data"
-    labels = None if {"target", "position"} & set(issues.columns) else catalog.stored_labels()
-    columns = [("item", issues["item"], catalog.item_names(), 0.0)]
-    columns += [] if labels is None else [("label", issues["label"].dropna(), labels, 1e-6)]
-    matched = 0
-    for name, cells, own, tolerance in columns:
-        for idx, cell in cells.items():
-            if not alike(own[idx], cell, tolerance):
-                return matched, f"idx {idx} has the {name} {str(cell)!r}, where the data has {str(own[idx])!r}"
-            matched += 1
+    items = catalog.item_names()
+    for matched, (idx, cell) in enumerate(issues["item"].items()):
+        if not alike(items[idx], cell, 0):
+            return matched, f"idx {idx} has the item {str(cell)!r}, where the data has {str(items[idx])!r}"
+    if {"target", "position"} & set(issues.columns) or (labels := catalog.stored_labels()) is None:
+        return None
+    for matched, (idx, cell) in enumerate(issues["label"].dropna().items(), len(issues)):
+        if not any(alike(form, cell) for form in _shown_as(catalog, labels[idx])):
+            return matched, f"idx {idx} has the label {str(cell)!r}, where the data has {str(labels[idx])!r}"
     return None
 
 
@@ -81,8 +92,9 @@ def _audited_split(issues: pd.DataFrame, catalogs: list[Catalog]) -> int:
     differences = [_first_difference(issues, catalog) for catalog in catalogs]
     found = [i for i, difference in enumerate(differences) if difference is None]
     if not found:
+        _, nearest = max(filter(None, differences))
         raise ValueError(
-            f"The items and labels of `issues` are not those of any loader in `dls`: {max(filter(None, differences))[1]}. "
+            f"The items and labels of `issues` are not those of any loader in `dls`: {nearest}. "
             "Pass the loaders that were audited, with the same split, and edit only the `suggested` column."
         )
     if len(found) > 1:
@@ -93,8 +105,13 @@ def _audited_split(issues: pd.DataFrame, catalogs: list[Catalog]) -> int:
 
 
 def _class_named(value: Any, vocab: list[Any], idx: int) -> Any:
-    found = [name for name in vocab if str(name) == str(value)] or [name for name in vocab if alike(name, value, 0)]
-    if len(found) != 1:
+    found = [name for name in vocab if name == value] or [name for name in vocab if alike(name, value, 0)]
+    if len(found) > 1:
+        raise ValueError(
+            f"The suggestion for idx {idx} has {value!r}, which could be any of the classes {found}. Read the file "
+            "with `read_csv(..., dtype=str)`."
+        )
+    if not found:
         raise ValueError(f"The suggestion for idx {idx} has {value!r}, which is not one of the classes.")
     return found[0]
 
@@ -118,18 +135,24 @@ def _suggestion(value: Any, like: Any, vocab: list[Any] | None, idx: int) -> Any
     return tuple(_class_named(tag, vocab, idx) for tag in (value if pd.api.types.is_list_like(value) else [value]))
 
 
-def _apply(frame: pd.DataFrame, places: Array, accepted: pd.DataFrame, catalog: Catalog) -> None:
-    "Write the `accepted` suggestions into `frame`, where the samples of `catalog` are at `places`."
+def _apply(frame: pd.DataFrame, places: Array, accepted: pd.DataFrame, own: pd.DataFrame, catalog: Catalog) -> None:
+    "Write the `accepted` suggestions into `frame`. The samples of `catalog` are at `places`, and were the rows `own`."
     if "position" in accepted.columns:
         raise ValueError("The audit of masks and token labels is only a ranking. Drop rows, or correct them yourself.")
-    columns, labels = LabelColumns.find(frame.iloc[places], catalog), catalog.stored_labels()
+    columns, labels = LabelColumns.find(own, catalog), catalog.stored_labels()
+    if absent := [name for name in columns.names if name not in frame.columns]:
+        raise ValueError(f"`df` has no column {absent[0]!r}, which is where the labels are.")
     cells = {name: frame[name].tolist() for name in columns.names}
-    vocab = catalog.vocab or (list(range(len(labels[0]))) if "tag" in accepted.columns else None)
+    vocab, is_vector = catalog.vocab, catalog.vocab is None and isinstance(labels[0], tuple)
+    if is_vector and "target" not in accepted.columns:
+        vocab = tag_names(catalog, labels) if "tag" in accepted.columns else list(range(len(labels[0])))
     for idx, row in zip(accepted.index, accepted.to_dict("records")):
         label, target = _suggestion(row["suggested"], labels[idx], vocab, idx), None
         if "target" in row:
             targets = columns.names if len(columns.names) > 1 else list(range(len(labels[idx])))
             target = targets.index(_class_named(row["target"], targets, idx))
+        elif is_vector:
+            label = tuple(name in label for name in vocab or ())
         for name, cell in columns.changes(tuple(c[places[idx]] for c in cells.values()), label, target).items():
             cells[name][places[idx]] = cell
     for name, values in cells.items():
@@ -151,7 +174,7 @@ def fix_labels(
     *,
     accept: Any = (),  # The `idx` of the rows that get their `suggested` label
     drop: Any = (),  # The `idx` of the rows to remove
-    df: pd.DataFrame | None = None,  # The source, if the loaders no longer hold all of it
+    df: pd.DataFrame | None = None,  # The source, if the loaders no longer hold all of it; or an earlier result
 ) -> pd.DataFrame:
     "A new DataFrame of every source row, with the suggestions for `accept` applied and `drop` removed."
     loaders = getattr(dls, "__dict__", {}).get("loaders", [dls])
@@ -163,7 +186,12 @@ def fix_labels(
         raise ValueError(f"idx {both[0]} is in both `accept` and `drop`. Put it in one.")
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]
     at = _audited_split(issues, catalogs) if len(issues) else 0
-    frame, places = source_rows(catalogs, at, getattr(dls, "path", "."), df)
+    catalog, folder = catalogs[at], getattr(dls, "path", ".")
+    own = split_rows(catalog, at > 0, folder)
+    if df is None:
+        frame, places = source_rows(catalogs, at, folder)
+    else:
+        places, frame = places_in(df, own, catalog, np.union1d(accept, drop)), df.copy()
     if len(accept):
-        _apply(frame, places, issues.loc[accept], catalogs[at])
+        _apply(frame, places, issues.loc[accept], own, catalog)
     return frame[~np.isin(np.arange(len(frame)), places[drop])].copy()

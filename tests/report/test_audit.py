@@ -126,8 +126,50 @@ def test_values_get_a_suggestion():
     (_, y, _), outputs = value_data(), Outputs()
     issues = audited(task_learner("values"), cbs=[outputs]).sort_index()
     assert flagged(issues) == PLANTED.tolist() and np.array_equal(issues.label, y)
-    np.testing.assert_allclose(issues.suggested, outputs.averaged(lambda pred: pred), atol=1e-4)
     np.testing.assert_allclose(issues.suggested[PLANTED], y[PLANTED] - 4, atol=0.8)
+    correction, latest = issues.suggested - outputs.averaged(lambda pred: pred), outputs.seen[-1].numpy()
+    np.testing.assert_allclose(correction, np.polyfit(latest, correction, 1)[0] * (latest - latest.mean()), atol=1e-4)
+
+
+@pytest.mark.parametrize("typo", [0, 1e6])
+def test_extreme_values_are_not_blamed_for_a_slow_start(typo):
+    x, y, model = value_data()
+    y = 3 * y
+    y[PLANTED] -= 10  # These are off by 2, and the targets' deviation is 7
+    y[PLANTED[0]] += typo
+    issues = audited(learner(x, y, model, L1LossFlat()), 14).sort_index()
+    assert flagged(issues) == PLANTED.tolist()
+    np.testing.assert_allclose(issues.suggested[PLANTED[1:]], y[PLANTED[1:]] - 2, atol=0.7)
+
+
+def test_a_row_with_two_wrong_values_is_flagged():
+    y = X[:, :2] + torch.sin(torch.arange(2 * ROWS)).view(-1, 2) / 10
+    y[PLANTED] += 6
+    assert flagged(audited(learner(X, y, lambda: nn.Linear(6, 2), L1LossFlat()), 12)) == PLANTED.tolist()
+
+
+@pytest.mark.parametrize("task", ["classes", "tokens", "masks"])
+def test_a_class_that_a_function_ignores_is_left_out_as_with_the_stock_loss(task):
+    if task == "classes":
+        x, y, _ = soft_data()
+        data = x, torch.where(torch.arange(ROWS) % 10 == 0, 0, y.argmax(1) + 1), lambda: nn.Linear(6, 5)
+    else:
+        x, y, _ = token_data()
+        x, y = F.one_hot(x).float().transpose(1, 2), (y + 1).clamp(min=0)
+        data = x, y, lambda: nn.Conv1d(5, 4, 1)
+        if task == "masks":
+            data = x.unflatten(2, (3, 3)), y.view(-1, 3, 3), lambda: nn.Conv2d(5, 4, 1)
+    losses = nn.CrossEntropyLoss(ignore_index=0), lambda pred, y: F.cross_entropy(pred, y, ignore_index=0)
+    stock, issues = (audited(learner(*data, loss_func)).sort_index() for loss_func in losses)
+    assert flagged(issues) == PLANTED.tolist()
+    np.testing.assert_allclose(issues.score, stock.score, atol=1e-4)
+
+
+def test_soft_targets_under_the_kl_divergence():
+    x, y, model = soft_data()
+    loss_func = nn.KLDivLoss(reduction="batchmean")
+    issues = audited(learner(x, 0.8 * y + 0.05, lambda: nn.Sequential(model(), nn.LogSoftmax(1)), loss_func))
+    assert flagged(issues) == PLANTED.tolist()
 
 
 def test_each_of_several_outputs_is_judged_on_its_own_scale():

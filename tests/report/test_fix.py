@@ -8,6 +8,7 @@ from fastai.text.all import BaseTokenizer, TextBlock
 from fastai.vision import all as fv
 from pictures import SPLIT, animal, conv_net
 from support import make_learner, quiet
+from torch import nn
 
 from fastai_dynsample import TrackSamples, fix_labels, label_issues
 
@@ -192,6 +193,107 @@ def test_an_index_with_repeats_changes_one_row(files):
     assert fixed.name[fixed.kind != df.kind].tolist() == [issues.file[at]]
 
 
+def blobs(df, get_y="kind", block=fv.CategoryBlock, splitter=SPLIT):
+    block = fv.DataBlock(
+        (fv.TransformBlock, block),
+        get_x=lambda row: fv.tensor([row.weight]).float(),
+        get_y=fv.ColReader(get_y),
+        splitter=splitter,
+    )
+    return block.dataloaders(df, bs=5, num_workers=0)
+
+
+def predicted(dls, out, ds_idx=1, loss_func=None):
+    return label_issues(quiet(fv.Learner(dls, nn.Linear(1, out), loss_func)), ds_idx).sort_index()
+
+
+def test_splits_from_two_tables_lose_no_row(files):
+    df = source(files)
+    dls = fv.DataLoaders(*(blobs(part, splitter=fv.IndexSplitter([])).train for part in (df[:30], df[30:])))
+    pd.testing.assert_frame_equal(fix_labels(dls, predicted(dls, 3), drop=[4]), df.drop(df.index[34]))
+
+
+def test_a_row_in_both_splits_comes_back_once(files):
+    dls = blobs(df := source(files), splitter=lambda rows: (list(range(40)), list(range(35, 50))))
+    pd.testing.assert_frame_equal(fix_labels(dls, predicted(dls, 3), drop=[1]), df.drop(df.index[36]))
+
+
+@pytest.mark.parametrize("action", ["accept", "drop"])
+def test_a_df_whose_index_was_reset_is_refused(files, action):
+    dls = blobs(df := source(files).reset_index(drop=True), splitter=fv.IndexSplitter(range(20, 30)))
+    fixed = fix_labels(dls, predicted(dls, 3, 0), drop=[0])
+    issues, text = predicted(dls, 3).assign(suggested="eel"), fixed.to_csv()
+    with pytest.raises(ValueError, match="in the column 'name'.*`reset_index`"):
+        fix_labels(dls, issues, df=fixed.reset_index(drop=True), **{action: [3]})
+    again = fix_labels(dls, issues, df=pd.read_csv(io.StringIO(text), index_col=0), drop=[3])
+    assert set(df.name) - set(again.name) == {dls.train_ds.items.name.iloc[0], dls.valid_ds.items.name.iloc[3]}
+
+
+def test_a_review_in_two_sittings_equals_one(audited):
+    _, dls, issues = audited
+    issues = issues.assign(suggested="eel")
+    first = fix_labels(dls, issues, accept=range(10), drop=[10])
+    second = fix_labels(dls, issues, accept=range(11, 20), drop=[20], df=first)
+    pd.testing.assert_frame_equal(second, fix_labels(dls, issues, accept={*range(20)} - {10}, drop=[10, 20]))
+
+
+def test_both_splits_of_a_folder_are_fixed_in_turn(files):
+    dls = fv.ImageDataLoaders.from_path_func(files[0].parent, files, animal, bs=5, seed=0, num_workers=0)
+    train, valid = (audit(dls, 3, valid).sort_index().assign(suggested="eel") for valid in (False, True))
+    fixed = fix_labels(dls, valid, accept=[0], drop=[1], df=through_csv(fix_labels(dls, train, accept=[0], drop=[1])))
+    changed, gone = ({issues["item"][i] for issues in (train, valid)} for i in (0, 1))
+    want = {file.name: "eel" if file in changed else animal(file) for file in files if file not in gone}
+    assert dict(zip(fixed.file, fixed.label)) == want
+
+
+def test_classes_that_a_csv_file_confuses_are_not_guessed(files):
+    dls = blobs(source(files).assign(kind=["1.1", "1.10"] * 25))
+    issues = predicted(dls, 2).assign(suggested="1.10")
+    with pytest.raises(ValueError, match="could be any of.*dtype=str"):
+        fix_labels(dls, through_csv(issues), accept=issues)
+    assert set(fix_labels(dls, through_csv(issues, dtype=str), accept=issues).kind[issues["item"]]) == {"1.10"}
+
+
+@pytest.mark.parametrize("stored", [lambda issues: issues, through_csv])
+@pytest.mark.parametrize("index", [
+    pd.date_range("2020", periods=50),
+    pd.date_range("2020", periods=50, freq="h", tz="UTC"),
+    pd.timedelta_range(0, periods=50),
+    pd.MultiIndex.from_product([range(25), ["left", "right"]]),
+])  # fmt: skip
+def test_any_kind_of_key(files, index, stored):
+    dls = blobs(df := source(files).set_axis(index))
+    fixed = fix_labels(dls, stored(predicted(dls, 3)), drop=[2])
+    assert set(df.name) - set(fixed.name) == {dls.valid_ds.items.name.iloc[2]}
+
+
+def test_tags_in_arrays_survive_a_csv_file(files):
+    df = source(files).assign(tags=[np.array([i % 2, 7]) for i in range(50)])
+    issues = predicted(dls := blobs(df, "tags", fv.MultiCategoryBlock), 3)
+    fixed = fix_labels(dls, through_csv(issues), accept=issues)
+    assert list(map(set, fixed.tags[issues["item"]])) == list(map(set, issues.suggested))
+
+
+@pytest.mark.parametrize("stored", [lambda issues: issues, through_csv])
+def test_columns_of_0_and_1_with_no_vocab_are_tags_with_their_names(files, stored):
+    df, names = source(files).astype({"is_cat": int}), ["is_cat", "is_odd"]
+    dls = TabularDataLoaders.from_df(df, cont_names=["weight"], y_names=names, valid_idx=range(10), bs=5)
+    issues = label_issues(quiet(tabular_learner(dls, layers=[], loss_func=fv.BCEWithLogitsLossFlat())))
+    want = df.copy()
+    for row in issues.dropna(subset="tag").itertuples():
+        want.loc[row.item, row.tag] = int(row.change == "add")
+    assert not want.equals(df)
+    pd.testing.assert_frame_equal(fix_labels(dls, stored(issues), accept=issues, df=df), want)
+
+
+def test_a_soft_target_that_is_corrected_becomes_hard(files):
+    df = source(files).assign(soft=[[0.8, 0.1, 0.1], [0.2, 0.2, 0.6]] * 25)
+    issues = predicted(dls := blobs(df, "soft", fv.RegressionBlock), 3, loss_func=nn.CrossEntropyLoss())
+    fixed = fix_labels(dls, issues.assign(suggested=1), accept=[0], drop=[1])
+    assert fixed.soft[issues["item"][0]] == [0, 1, 0] and len(fixed) == 49
+    assert fixed.soft.drop(issues["item"][0]).equals(df.soft.drop(issues["item"][:2]))
+
+
 @pytest.mark.parametrize("form", [
     lambda issues: {3, 5},
     lambda issues: [5.0, "3", 3],
@@ -222,7 +324,7 @@ def test_the_ways_to_choose_rows(audited, form):
     (lambda issues: issues.assign(label="cta"), {}, ValueError, "idx 0 has the label 'cta', where the data has"),
     (lambda issues: through_csv(issues, sep=";"), {}, ValueError, "idx,item,file.*`sep`"),
     (lambda issues: issues.assign(position=0), {"accept": [0]}, ValueError, "only a ranking"),
-    (None, {"df": pd.DataFrame({"kind": ["cat"]})}, ValueError, "`df` has no row"),
+    (None, {"df": pd.DataFrame({"kind": ["cat"]}), "drop": [0]}, ValueError, "`df` has no row"),
 ])  # fmt: skip
 def test_bad_input(audited, change, kwargs, error, message):
     _, dls, issues = audited
