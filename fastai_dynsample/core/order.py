@@ -43,6 +43,14 @@ def stable_order(keys: Array) -> Array:
     return sort_by(keys, np.arange(len(keys)))
 
 
+def index_order(idx: Array) -> Array:
+    "`stable_order` for the indices of samples. If none repeats, it takes no sort."
+    places = np.full(idx.max(initial=-1) + 1, -1, np.min_scalar_type(-len(idx) - 1))
+    places[idx] = np.arange(len(idx), dtype=places.dtype)
+    places = places[places >= 0]
+    return places if len(places) == len(idx) else stable_order(idx)
+
+
 def pick(array: Array, pool: Array) -> Array:
     "`array[pool]` for ascending, distinct `pool`, without a copy when that is all of it."
     return array if len(pool) == len(array) else array[pool]

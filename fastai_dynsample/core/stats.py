@@ -18,7 +18,7 @@ import pandas as pd
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.labels import class_names
-from fastai_dynsample.core.order import ranges, stable_order
+from fastai_dynsample.core.order import index_order, ranges
 
 # %% ../../nbs/core/stats.ipynb #2b2c038d
 CHUNK = 1 << 16  # Samples worked on at a time, which bounds the temporary arrays
@@ -49,7 +49,7 @@ class Visits:
 
 def _by_sample(idx: Array, scores: Array | None) -> Iterator[tuple[Array, Array]]:
     if scores is not None:
-        order = stable_order(idx)  # The fields are then read and written in order, which is far faster
+        order = index_order(idx)  # The fields are then read and written in order, which is far faster
         for start in range(0, max(len(idx), 1), CHUNK):
             rows = order[start : start + CHUNK]
             part = scores.take(rows, axis=1)
