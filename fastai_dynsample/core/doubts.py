@@ -54,14 +54,17 @@ def _judge_values(doubt: Array, output: Array, given: Array) -> tuple[Array, Arr
     return score, (score > _FAR_OFF) & (np.abs(doubt) > _LEAST_MISS * spread)
 
 
-def judge_doubts(store: Store, least_visits: int, tag_counts: Array | None = None) -> tuple[Array, Array]:
-    "Each sample's score, and a mask of the labels that look wrong. `tag_counts` says how many rows have each tag."
+def judge_doubts(store: Store, doubts: Array, tag_counts: Array | None = None) -> tuple[Array, Array]:
+    """Each sample's score, and a mask of the labels that look wrong.
+
+    `doubts` are the stored ones, or a regression's `value_misses`. `tag_counts` says how many rows have each tag.
+    """
     score, issues = np.full(store.n, np.nan, np.float32), np.zeros(store.n, bool)
     if not len(idx := np.flatnonzero(store.read("doubted"))):
         return score, issues
-    doubt, part, given = (store.read(name)[idx] for name in ("doubt", "part", "given"))
+    doubt, part, given = doubts[idx], store.read("part")[idx], store.read("given")[idx]
     if store.task == "values":
-        doubt, flagged = _judge_values(value_misses(store)[idx], part, given)
+        doubt, flagged = _judge_values(doubt, part, given)
     else:
         flagged = doubt > _fence(doubt, store.task)
     if store.task == "tags":
@@ -71,4 +74,4 @@ def judge_doubts(store: Store, least_visits: int, tag_counts: Array | None = Non
             rows = (part == tag) & (given == 1)
             flagged[rows] &= doubt[rows] > _fence(doubt[rows], "tags")
     score[idx], issues[idx] = doubt, flagged
-    return score, issues & (store.read("seen") >= least_visits)
+    return score, issues & (store.read("seen") >= store.least_visits)

@@ -48,7 +48,7 @@ def _of_tags(store: Store, labels: Any) -> Columns:
             sets, names = tag_sets(store.dataset, labels), tag_names(store.dataset, labels)
     counted = Counter(tag for tags in sets or () for tag in tags)
     counts = np.array([counted[tag] for tag in class_names(np.arange(max(part.max(), 0) + 1), names)])
-    score, issues = judge_doubts(store, store.least_visits, counts)
+    score, issues = judge_doubts(store, store.read("doubt"), counts)
     tags, doubted = class_names(np.where(score > 0, part, -1), names), score > 0
     change = np.where(doubted, np.where(has_it, "remove", "add"), np.array(None))
     suggested = sets and [
@@ -59,8 +59,9 @@ def _of_tags(store: Store, labels: Any) -> Columns:
 
 
 def _of_values(store: Store, labels: Any) -> Columns:
-    (score, issues), given, part = judge_doubts(store, store.least_visits), store.read("given"), store.read("part")
-    columns = {"label": given.copy(), "suggested": given + value_misses(store), "score": score, "is_issue": issues}
+    misses, given, part = value_misses(store), store.read("given"), store.read("part")
+    score, issues = judge_doubts(store, misses)
+    columns = {"label": given.copy(), "suggested": given + misses, "score": score, "is_issue": issues}
     names = None if store.dataset is None else store.dataset.target_names
     if not (part.max() > 0 or isinstance(labels[0], tuple)):
         return columns
@@ -68,7 +69,7 @@ def _of_values(store: Store, labels: Any) -> Columns:
 
 
 def _of_positions(store: Store) -> Columns:
-    score, issues = judge_doubts(store, store.least_visits)
+    score, issues = judge_doubts(store, store.read("doubt"))
     names = None if store.dataset is None else store.dataset.mask_codes or store.dataset.vocab
     label, suggested = (
         class_names(np.nan_to_num(store.read(name), nan=-1).astype(np.int64), names) for name in ("given", "expected")

@@ -187,10 +187,11 @@ def fix_labels(
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]
     at = _audited_split(issues, catalogs) if len(issues) else 0
     catalog, folder = catalogs[at], getattr(dls, "path", ".")
-    own = split_rows(catalog, at > 0, folder)
     if df is None:
         frame, places = source_rows(catalogs, at, folder)
+        own = frame.iloc[places]
     else:
+        own = split_rows(catalog, at > 0, folder)
         places, frame = places_in(df, own, catalog, np.union1d(accept, drop)), df.copy()
     if len(accept):
         _apply(frame, places, issues.loc[accept], own, catalog)
