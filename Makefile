@@ -62,6 +62,7 @@ $(VENV)/.base: settings.ini pyproject.toml setup.py
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: settings.ini pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e ".[$*]"
-	touch $@
+	touch $(VENV)/.base $@

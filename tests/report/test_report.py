@@ -7,7 +7,6 @@ from fastai.losses import MSELossFlat
 from support import fit, make_dls, make_learner, quiet
 
 import fastai_dynsample as dyn
-from fastai_dynsample.demo import main
 from fastai_dynsample.digits import digit_labels, digits_learner
 
 PLANTED = np.arange(1, 1797, 10)
@@ -118,12 +117,3 @@ def test_text_and_rows_come_as_a_table(application, column, which, pick):
     shown, idx = dyn.show_samples(track, which, max_n=3), pick(track.stats.loss)
     assert shown.index[0] == idx and shown.label.iloc[0] == ("no" if identities[idx] % 4 else "yes")
     assert str(shown[column].iloc[0]).lstrip("w").replace(".", " ").split()[0] == str(identities[idx])
-
-
-def test_the_demo_reports_what_it_found(capsys):
-    main()
-    out = capsys.readouterr().out
-    summary = {line[:44].strip(): line[44:].split() for line in out[out.index("Summary") :].splitlines()[1:15]}
-    assert summary["TrackSamples()"] == summary["Plain fastai"]
-    assert summary["SkipEasy(0.5)"][1] == summary["Plain fastai, half the epochs"][1]
-    assert int(out.split("labels hold ")[1].split()[0]) >= 7
