@@ -5,6 +5,7 @@ __version__ = "0.1.0"
 from .core.stats import SampleStats
 from .data.loader import IndexedDL
 from .data.loss import UnreducedLoss
+from .policies.adjust import AdjustLogits
 from .policies.balance import BalanceClasses
 from .policies.bins import BatchByBin
 from .policies.by_loss import SampleByLoss
@@ -12,6 +13,8 @@ from .policies.cycle import CycleClasses
 from .policies.easy import SkipEasy
 from .policies.noisy import SkipNoisy
 from .policies.prune import PruneSamples
+from .policies.size import EpochSize
+from .policies.together import KeepTogether
 from .policies.track import TrackSamples
 from .policies.weight import WeightSamples
 from .report.audit import label_issues
@@ -27,14 +30,17 @@ from .training.saving import SaveSampling, load_sampling, save_sampling
 from .transforms import AugmentIf, SampleTransform
 
 __all__ = [
+    "AdjustLogits",
     "AugmentIf",
     "BalanceClasses",
     "BatchByBin",
     "Batches",
     "Checkpoint",
     "CycleClasses",
+    "EpochSize",
     "IndexedDL",
     "IndexedDataset",
+    "KeepTogether",
     "PlanLoader",
     "PlanSampler",
     "PruneSamples",

@@ -26,6 +26,9 @@ website:
           - policies/weight.ipynb
           - policies/prune.ipynb
           - policies/balance.ipynb
+          - policies/adjust.ipynb
+          - policies/together.ipynb
+          - policies/size.ipynb
           - policies/cycle.ipynb
           - policies/bins.ipynb
           - training/policy.ipynb
@@ -51,6 +54,9 @@ website:
           - core/plan.ipynb
           - core/draws.ipynb
           - core/quotas.ipynb
+          - core/cells.ipynb
+          - core/priors.ipynb
+          - core/groups.ipynb
           - core/arrange.ipynb
           - core/labels.ipynb
           - core/noise.ipynb
@@ -63,11 +69,13 @@ website:
           - data/catalog.ipynb
           - data/scores.ipynb
           - data/tasks.ipynb
+          - data/loss_facts.ipynb
           - training/hooks.ipynb
           - training/context.ipynb
           - training/state.ipynb
           - training/binding.ipynb
           - training/drawing.ipynb
+          - training/shift.ipynb
           - training/planner.ipynb
           - training/ledger.ipynb
           - training/ranks.ipynb
@@ -86,7 +94,7 @@ website:
           - training/resume.ipynb
           - training/learner_state.ipynb
           - training/checkpoint_file.ipynb
-          - policies/classwise.ipynb
+          - policies/turns.ipynb
           - report/findings.ipynb
           - report/predict.ipynb
           - report/source_rows.ipynb

@@ -184,6 +184,15 @@ def from_manual(name):
 InfoBatch, Bandit = from_manual("InfoBatch"), from_manual("Bandit")
 
 
+GROUPS = np.random.default_rng(0).permutation(np.repeat(np.arange(30), [1, 2, 2, 3, 5, 6] * 4 + [3, 3, 3, 3, 4, 4]))
+
+
+def assert_whole(batches, groups=GROUPS, bs=8):
+    """Each batch holds all of the groups that it touches."""
+    for batch in batches:
+        assert set(batch) == set(np.flatnonzero(np.isin(groups, groups[batch]))) and len(batch) <= bs
+
+
 def low_loss(stats):
     return (stats.loss < 0.4) & (np.arange(stats.n) % 3 > 0)
 
@@ -203,6 +212,14 @@ POLICIES = {
     "balance": lambda n=N, **kw: [dyn.BalanceClasses("under", **kw)],
     "easy": lambda n=N, **kw: [dyn.SkipEasy(0.5, **kw)],
     "noisy": lambda n=N, **kw: [dyn.SkipNoisy(**kw)],
+    "adjust": lambda n=N, **kw: [dyn.AdjustLogits(**kw)],
+    "size": lambda n=N, **kw: [dyn.EpochSize(n * 2 // 3, **kw)],
+    "together": lambda n=N, **kw: [dyn.KeepTogether(np.arange(n) * 2 // 5, **kw)],
+    "imbalance": lambda n=N, **kw: [
+        dyn.BalanceClasses(within=np.arange(n) * 2 // n, shares={0: 2, 1: 1, 2: 1}, strength=0.9, **kw),
+        dyn.AdjustLogits("natural", **kw),
+        dyn.EpochSize(n - 8, **kw),
+    ],
     "custom": lambda n=N, **kw: [Alternate(**kw)],
     "infobatch": lambda n=N, **kw: [InfoBatch(**kw)],
     "bandit": lambda n=N, **kw: [Bandit(np.arange(n) % 5, **kw)],
@@ -213,7 +230,7 @@ POLICIES = {
         dyn.BatchByBin(np.arange(n) % 2, **kw),
     ],
 }
-KEEP_THE_EPOCH = ("track", "weight")
+KEEP_THE_EPOCH = ("track", "weight", "adjust")
 
 
 class SyncCounter(TorchFunctionMode):

@@ -13,6 +13,7 @@ import numpy as np
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import ranges, sort_by, stable_order, starts_of
 from fastai_dynsample.core.plan import Plan
+from fastai_dynsample.core.quotas import round_shares
 
 # %% ../../nbs/core/arrange.ipynb #aa7c5ad1
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Layout:
     world: int = 1
     lengths: Array | None = None  # Each sample's length, if samples of like length should share a batch
     fixed_shape: bool = False  # Pad every batch to one size?
+    own_sampling: str | None = None  # What the loader samples by, if not every sample once
 
     @property
     def step(self) -> int:
@@ -71,6 +73,18 @@ def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Ar
     times += ranges(0, quotas)
     times *= np.repeat(ticks / np.maximum(quotas, 1), quotas)
     return sort_by(times.astype(np.int64), drawn)
+
+# %% ../../nbs/core/arrange.ipynb #705c299a
+def spread_by_batch(drawn: Array, quotas: Array, layout: Layout, rng: np.random.Generator) -> Array:
+    "As `spread`, but every full batch has each class's share, rounded up or down."
+    bs, classes = layout.bs, np.arange(len(quotas), dtype=np.min_scalar_type(len(quotas)))
+    full = len(drawn) // layout.step * layout.world
+    last = round_shares(quotas, len(drawn) - full * bs, rng, by_lot=len(quotas) > bs)
+    batches = np.repeat(classes, quotas - last).reshape(bs, full).T[rng.permutation(full)]
+    rest = np.repeat(classes, last)[spread(np.arange(last.sum()), last, bs, rng)]
+    result = np.empty_like(drawn)
+    result[stable_order(np.concatenate([batches.ravel(), rest]))] = drawn
+    return result
 
 # %% ../../nbs/core/arrange.ipynb #b2902b80
 _SORTED_BATCHES = 50  # Lengths are sorted within this many batches, as in fastai's SortedDL

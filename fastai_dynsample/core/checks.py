@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/core/checks.ipynb #f93c05b1
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,6 +49,34 @@ def function(name: str, value: object) -> None:
         raise TypeError(f"`{name}` must be a function, got a value of type {type(value).__name__}.")
 
 # %% ../../nbs/core/checks.ipynb #78ad13c3
+def by_class(name: str, value: Any, check: Callable[[str, Any], float]) -> dict[Any, float]:
+    "A dict or Series from class to number, as a dict. `check` is given each number and its name."
+    if not isinstance(value, Mapping) and not hasattr(type(value), "sort_index"):
+        raise TypeError(f"`{name}` must be a dict from class to number, such as {{'a': 0.7, 'b': 0.3}}, got {value!r}.")
+    keys = [key.item() if isinstance(key, np.generic) else key for key in value.keys()]  # noqa: SIM118
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"`{name}` names a class twice: {some(keys)}.")
+    result = {key: check(f"{name}[{key!r}]", part) for key, (_, part) in zip(keys, value.items())}
+    if not any(result.values()):
+        raise ValueError(f"`{name}` must give some class more than 0, got {result}.")
+    return result
+
+
+def some(names: Sequence[Any], most: int = 12) -> str:
+    "The first few of `names`, for a message."
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def for_classes(name: str, given: dict[Any, float], classes: Sequence[Any], others: Sequence[Any] = ()) -> Array:
+    "The number that `given` has for each of `classes`. It may also name `others`."
+    known = {*classes, *others}
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"`{name}` names {some(unknown)}, but the classes of the training data are {some(classes)}.")
+    if missing := [key for key in classes if key not in given]:
+        raise ValueError(f"`{name}` leaves out {some(missing)}. Give every class of the training data a number.")
+    return np.array([given[key] for key in classes], np.float64)
+
+
 def as_array(value: Any) -> Array:
     "`value` as a NumPy array. A tensor comes to the host, and a Series indexed by `idx` is put in that order."
     if hasattr(type(value), "detach"):

@@ -97,13 +97,25 @@ def take_turns(
     return line[ranges(starts_of(sizes)[lap_class], lap_sizes)]
 
 
-def advance_turns(turns: Array, drawn: Array, pool: Array, codes: Array) -> Array:
+def go_round(total: int, pool: Array, turns: Array, rng: np.random.Generator | None) -> Array:
+    "`total` samples of `pool`, those with the fewest `turns` first. Each round of the pool has an order of its own."
+    line = sort_by(pick(turns, pool), pool, rng)
+    if total <= len(pool):
+        return line[:total]
+    drawn = np.resize(line, total)
+    return sort_by(np.arange(total) // len(pool) + turns[drawn].astype(np.int64), drawn, rng)
+
+
+def advance_turns(turns: Array, drawn: Array, pool: Array, codes: Array | None) -> Array:
     "`turns` after an epoch that held `drawn`."
     ahead = turns.astype(np.int32)
     np.add.at(ahead, drawn, np.int32(1))
-    least = np.full(int(codes.max()) + 1, np.iinfo(np.int32).max, np.int32)
-    np.minimum.at(least, pick(codes, pool), pick(ahead, pool))
-    ahead -= least[codes]
+    if codes is None:
+        ahead -= pick(ahead, pool).min()
+    else:
+        least = np.full(int(codes.max()) + 1, np.iinfo(np.int32).max, np.int32)
+        np.minimum.at(least, pick(codes, pool), pick(ahead, pool))
+        ahead -= least[codes]
     return np.clip(ahead, 0, _MOST_AHEAD).astype(np.uint8)
 
 # %% ../../nbs/core/draws.ipynb #41e6c48f

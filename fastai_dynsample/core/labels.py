@@ -121,14 +121,6 @@ def class_names(codes: Array, vocab: list[Any] | None) -> Array:
     return np.asarray(np.fromiter([*vocab, None], object)[codes])
 
 
-def by_rarest_tag(tags: Tags, pool: Array, n: int) -> Classes:
-    "Samples grouped by how common their rarest label is, which names the group. Those with none join the commonest."
-    frequencies = np.bincount(tags.codes, minlength=1)
-    rarest = np.full(n, max(frequencies.max(), 1))
-    np.minimum.at(rarest, tags.idx, frequencies[tags.codes])
-    return as_keys("labels", rarest, pool)
-
-
 def binned(name: str, values: Any, pool: Array, n_bins: int = 10) -> Any:
     "A float target with more than `n_bins` values as the centres of equal-width bins. Anything else as it is."
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f" or values.size != len(values):

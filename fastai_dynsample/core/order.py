@@ -11,7 +11,7 @@ import numpy as np
 from fastai_dynsample.core.checks import Array
 
 # %% ../../nbs/core/order.ipynb #750b03f7
-_TIE_BITS = 20  # The fewest random bits that may break ties
+_TIE_BITS = 14  # The fewest random bits that may break ties
 
 
 def sort_by(keys: Array | None, values: Array, rng: np.random.Generator | None = None) -> Array:

@@ -7,41 +7,90 @@ __all__ = []
 
 # %% ../../nbs/core/quotas.ipynb #5ecbd5a2
 import numpy as np
+import pandas as pd
 
 from fastai_dynsample.core.checks import Array
 
-# %% ../../nbs/core/quotas.ipynb #c65d9d80
+# %% ../../nbs/core/quotas.ipynb #97162632
+def _by_largest_remainder(exact: Array, total: int, rng: np.random.Generator) -> Array:
+    counts: Array = np.floor(exact + 1e-9).astype(np.int64)
+    counts[np.lexsort((rng.random(len(exact)), counts - exact))[: total - counts.sum()]] += 1
+    return counts
+
+
 def apportion(shares: Array, total: int, rng: np.random.Generator) -> Array:
     "Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."
     if not total:
         return np.zeros(len(shares), np.int64)
-    exact = shares * (total / shares.sum())
-    counts: Array = np.floor(exact + 1e-9).astype(np.int64)
-    counts[np.lexsort((rng.random(len(shares)), counts - exact))[: total - counts.sum()]] += 1
-    return counts
+    return _by_largest_remainder(shares * (total / shares.sum()), total, rng)
 
 
-def balanced_sizes(sizes: Array, mode: str, ratio: float) -> Array:
-    "The sizes nearest to `sizes` in which the largest class is at most `ratio` times the smallest."
-    if mode == "under":
-        return np.asarray(np.minimum(sizes, np.floor(sizes.min() * ratio + 1e-9)))
-    if mode == "over":
-        return np.asarray(np.maximum(sizes, np.ceil(sizes.max() / ratio - 1e-9)))
-    low, high = 0.0, float(sizes.max())
-    for _ in range(64):  # Bisect for the floor at which the epoch keeps its size
-        middle = (low + high) / 2
-        low, high = (middle, high) if np.clip(sizes, middle, middle * ratio).sum() < sizes.sum() else (low, middle)
-    return np.asarray(np.clip(sizes, high, high * ratio))
-
-
-def repeat_sizes(sizes: Array, frequencies: Array, commonest: int, mode: str, ratio: float) -> Array:
-    "Sizes for groups of multi-label samples, by the repeat factor of the label that each group is named for."
-    factors = np.sqrt(np.maximum(1, commonest / ratio / frequencies))
-    unit = {"over": 1, "under": factors.max(), "both": (sizes * factors).sum() / sizes.sum()}[mode]
-    return np.asarray(sizes * factors / unit)
+def round_shares(shares: Array, total: int, rng: np.random.Generator, by_lot: bool = False) -> Array:
+    "As `apportion`, but no share is too small to be drawn. `by_lot` also rounds any sum of neighbours up or down."
+    if not total:
+        return np.zeros(len(shares), np.int64)
+    exact = shares if abs(shares.sum() - total) <= 0.5 else shares * (total / shares.sum())
+    if not (by_lot or ((exact > 0) & (exact < 1)).any()):
+        return _by_largest_remainder(exact, total, rng)
+    edges = np.cumsum(exact, dtype=np.float64)
+    low, high = np.clip(total - edges[-1] + np.array([0, 1]), 0, 1)  # The offsets at which the sum is `total`
+    offset = low + (high - low) * rng.uniform(1e-4, 1 - 1e-4)  # Rounding in the running sum must not move a draw
+    return np.asarray(np.diff((edges + offset).astype(np.int64), prepend=0))
 
 
 def trim(quotas: Array, total: int, spare: Array, rng: np.random.Generator) -> Array:
     "`quotas` cut to `total`: first out of what each class can `spare`, then in proportion."
     quotas = quotas - apportion(spare, int(min(quotas.sum() - total, spare.sum())), rng)
     return apportion(quotas, total, rng)
+
+# %% ../../nbs/core/quotas.ipynb #aaed9e58
+def _over_stratum(reduce: np.ufunc, values: Array, strata: Array | None) -> Array:
+    "For each class: the sum, the least or the most of `values` in its stratum."
+    starts = np.zeros(1, np.int64) if strata is None else np.flatnonzero(np.diff(strata, prepend=-1))
+    return np.repeat(reduce.reduceat(values, starts), np.diff(starts, append=len(values)))
+
+
+def balanced_sizes(sizes: Array, mode: str, ratio: float, strata: Array | None = None) -> Array:
+    "The sizes nearest to `sizes` in which the largest class is at most `ratio` times the smallest."
+    if mode == "under":
+        return np.asarray(np.minimum(sizes, np.floor(_over_stratum(np.minimum, sizes, strata) * ratio + 1e-9)))
+    largest, total = _over_stratum(np.maximum, sizes, strata), _over_stratum(np.add, sizes, strata)
+    if mode == "over":
+        return np.asarray(np.maximum(sizes, np.ceil(largest / ratio - 1e-9)))
+    if ratio == 1:
+        return np.asarray(total / _over_stratum(np.add, np.ones(len(sizes)), strata))
+    low, high = np.zeros(len(sizes)), largest.astype(np.float64)
+    for _ in range(64):  # Bisect for the floor at which the stratum keeps its size
+        middle = (low + high) / 2
+        is_short = _over_stratum(np.add, np.clip(sizes, middle, middle * ratio), strata) < total
+        low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
+    return np.asarray(np.clip(sizes, high, high * ratio))
+
+
+def shared_sizes(sizes: Array, shares: Array, mode: str, strata: Array) -> Array:
+    "Sizes in proportion to `shares`: with no repeats ('under'), with every sample ('over'), or with the same total."
+    has_share = shares > 0
+    if mode == "both":
+        unit = _over_stratum(np.add, sizes, strata) / np.where(has_share, _over_stratum(np.add, shares, strata), np.nan)
+    else:
+        unit = _over_stratum(
+            np.fmin if mode == "under" else np.fmax, sizes / np.where(has_share, shares, np.nan), strata
+        )
+    return np.where(has_share, unit * shares, 0)
+
+
+def counted_sizes(sizes: Array, counts: Array | None, mode: str, strata: Array) -> Array:
+    "`counts`, or the median size. 'under' only cuts a class to it, and 'over' only grows one."
+    if counts is None:
+        counts = np.floor(pd.Series(sizes).groupby(strata).transform("median").to_numpy())
+    return np.asarray(np.clip(counts, sizes if mode == "over" else 0, sizes if mode == "under" else np.inf))
+
+
+def repeat_sizes(sizes: Array, frequencies: Array, commonest: Array, mode: str, ratio: float, strata: Array) -> Array:
+    "Sizes for groups of multi-label samples, by the repeat factor of the label that each group is named for."
+    factors = np.sqrt(np.maximum(1, commonest / ratio / frequencies))
+    if mode == "both":
+        unit = _over_stratum(np.add, sizes * factors, strata) / _over_stratum(np.add, sizes, strata)
+    else:
+        unit = _over_stratum(np.maximum, factors, strata) if mode == "under" else np.ones(len(sizes))
+    return np.asarray(sizes * factors / unit)

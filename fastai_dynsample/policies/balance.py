@@ -5,27 +5,33 @@
 # %% auto #0
 __all__ = ['BalanceClasses']
 
-# %% ../../nbs/policies/balance.ipynb #26c7d989
-from collections.abc import Callable
+# %% ../../nbs/policies/balance.ipynb #655addc8
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.core.checks import Array, choice, number
-from fastai_dynsample.core.labels import Tags, by_rarest_tag
-from fastai_dynsample.core.quotas import apportion, balanced_sizes, repeat_sizes, trim
-from fastai_dynsample.policies.classwise import Classwise
+from fastai_dynsample.core import quotas
+from fastai_dynsample.core.cells import Cells, gaps
+from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some, whole
+from fastai_dynsample.core.labels import Classes, Tags
+from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.context import Context
 
-# %% ../../nbs/policies/balance.ipynb #94c40fe3
-class BalanceClasses(Classwise):
+# %% ../../nbs/policies/balance.ipynb #aa386abe
+class BalanceClasses(TakesTurns):
     "Gives rare classes a larger share of each epoch."
 
     state_attrs, plans_are_pure = ("_turns",), True
-    _tags: Tags | None = None
-    _rates: Array | None = None
+    within: Any = None
+    shares: dict[Any, float] | None = None
+    per_class: int | str | dict[Any, float] | None = None
+    _latest: tuple[Cells, Array] | None = None  # The latest quotas, before any other policy resized them
 
     def __init__(
         self,
@@ -34,6 +40,9 @@ class BalanceClasses(Classwise):
         ratio: float = 1.0,  # How many times the smallest class the largest may be
         strength: float | Callable[[float], float] = 1.0,  # From natural (0) to balanced (1), or a function of progress
         labels: Any = None,  # A per-sample value; by default the targets
+        within: Any = None,  # A per-sample value: each sample's stratum. Each stratum is balanced by itself
+        shares: Mapping[Any, float] | None = None,  # In place of `ratio`: each class's share of every batch
+        per_class: int | str | Mapping[Any, int] | None = None,  # Or its count: one for all, a dict, or 'median'
         seed: int | None = None,  # See `SamplePolicy`
         start: float = 0.0,  # See `SamplePolicy`
         end: float = 1.0,  # See `SamplePolicy`
@@ -41,16 +50,33 @@ class BalanceClasses(Classwise):
         super().__init__(seed=seed, start=start, end=end)
         self.mode, self.ratio = choice("mode", mode, ("under", "over", "both")), number("ratio", ratio, 1)
         self.strength, self.labels = strength if callable(strength) else number("strength", strength, 0, 1), labels
+        if (self.ratio != 1) + (shares is not None) + (per_class is not None) > 1:
+            raise ValueError("`ratio`, `shares` and `per_class` each set the sizes of the classes. Give only one.")
+        if within is not None:
+            self.within = within
+        if shares is not None:
+            self.shares = by_class("shares", shares, partial(number, low=0))
+        if isinstance(per_class, str):
+            self.per_class = choice("per_class", per_class, ("median",))
+        elif isinstance(per_class, Real):
+            self.per_class = whole("per_class", per_class)
+        elif per_class is not None:
+            self.per_class = by_class("per_class", per_class, partial(whole, least=0))
 
     @property
     def class_rates(self) -> pd.Series | None:
         "The visits an epoch that a sample of each class gets, by the latest quotas. None before the first fit."
-        if self._rates is None:
+        if self._latest is None:
             return None
-        if (tags := self._tags) is not None:
-            rates = np.bincount(tags.codes, self._rates[self._classes.codes[tags.idx]]) / np.bincount(tags.codes)
-            return pd.Series(rates, index=tags.names, name="rate")
-        return pd.Series(self._rates, index=self._classes.names, name="rate").iloc[np.argsort(self._classes.ranks)]
+        (cells, counts), found = self._latest, self._found
+        if isinstance(found, Tags):
+            visits = (counts / cells.classes.sizes)[cells.classes.codes[found.idx]]
+            return pd.Series(np.bincount(found.codes, visits) / np.bincount(found.codes), found.names, name="rate")
+        drawn, sizes = (
+            pd.Series(np.bincount(cells.labels, part, len(found.names)), found.names)
+            for part in (counts, cells.classes.sizes)
+        )
+        return (drawn / sizes).rename("rate").iloc[np.argsort(found.ranks)]
 
     def _strength_at(self, epoch: int, n_epoch: int | None) -> float:
         if not callable(self.strength):
@@ -62,28 +88,90 @@ class BalanceClasses(Classwise):
     def prepare_plans(self, ctx: Context) -> None:
         for epoch in filter(ctx.acts_in, range(ctx.n_epoch or 1)):
             self._strength_at(epoch, ctx.n_epoch)
-        found = ctx.classes(self.labels, bin_floats=True)
+        found = self._found = ctx.classes(self.labels, bin_floats=True)
         if len(found.names) < 2:
             raise ValueError(
                 f"BalanceClasses needs at least two classes, but `labels` has only {found.names}. Check the labels "
                 "and the split."
             )
-        if isinstance(found, Tags):
-            self._tags, self._classes = found, by_rarest_tag(found, ctx.pool, ctx.n)
-            frequencies, commonest = np.array(self._classes.names), np.bincount(found.codes).max()
-            self._goal = repeat_sizes(self._classes.sizes, frequencies, commonest, self.mode, self.ratio)
-        else:
-            self._tags, self._classes, self._goal = None, found, balanced_sizes(found.sizes, self.mode, self.ratio)
-        self._rates = np.ones(len(self._goal))
+        if isinstance(found, Tags) and (self.shares or self.per_class):
+            raise ValueError(
+                "`shares` and `per_class` need one class a sample, but `labels` has several or none. Use `ratio`, or "
+                "pass classes as `labels=`."
+            )
+        strata = None if self.within is None else ctx.groups(self.within, "within")
+        if strata is not None and (lacking := gaps(found, strata, ctx.pool)):
+            warnings.warn(
+                f"Some strata of `within` lack a class, and are balanced among the classes that they have: {lacking}.",
+                stacklevel=2,
+            )
+        cells = Cells.of(found, strata, ctx.pool, ctx.n)
+        self._split = None if len(ctx.pool) == ctx.n else ctx.pool
+        self._by_sample = cells, self._goal(cells)
+        self._by_group: tuple[Classes, Cells, Array] | None = None
+        self._latest = cells, cells.classes.sizes
+
+    def _goal(self, cells: Cells) -> Array:
+        "Each cell's size in a fully balanced epoch."
+        sizes, names, mode, strata = cells.classes.sizes, self._found.names, self.mode, cells.strata
+        if cells.commonest is not None:
+            return quotas.repeat_sizes(sizes, cells.labels, cells.commonest, mode, self.ratio, strata)
+        if self.shares is not None:
+            return quotas.shared_sizes(sizes, for_classes("shares", self.shares, names)[cells.labels], mode, strata)
+        if isinstance(self.per_class, dict):
+            return quotas.counted_sizes(
+                sizes, for_classes("per_class", self.per_class, names)[cells.labels], mode, strata
+            )
+        if self.per_class is not None:
+            counts = None if self.per_class == "median" else np.full(len(sizes), self.per_class)
+            return quotas.counted_sizes(sizes, counts, mode, strata)
+        return quotas.balanced_sizes(sizes, mode, self.ratio, strata)
+
+    def _cells_and_goal(self, ctx: Context) -> tuple[Cells, Array]:
+        "If groups must stay whole, each counts as its rarest class."
+        if (groups := ctx.whole_groups) is None:
+            return self._by_sample
+        if self._by_group is None or self._by_group[0] is not groups:
+            cells, emptied = self._by_sample[0].by_group(
+                groups, np.arange(ctx.n) if self._split is None else self._split
+            )
+            if emptied and cells.commonest is None:
+                warnings.warn(
+                    f"A group counts as its rarest class, and no group counts as {some(emptied)}. So BalanceClasses "
+                    "cannot set the share of those samples. To weight them instead, use AdjustLogits or WeightSamples.",
+                    stacklevel=2,
+                )
+            self._by_group = groups, cells, self._goal(cells)
+        return self._by_group[1:]
 
     def class_quotas(self, ctx: Context) -> Quotas:
-        sizes, left = self._classes.sizes, self._classes.count(ctx.pool)
-        goal = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (self._goal - sizes)
-        counts = apportion(goal, round(goal.sum()), ctx.rng)
-        counts = np.minimum(counts, left) if self.mode == "under" else counts * (left > 0)
-        self._rates = counts / sizes  # Only for `class_rates`
-        counts = apportion(counts, ctx.resized(int(counts.sum())), ctx.rng)
-        # `drop_last` first takes from the classes that are cut anyway, down to the size of the smallest.
+        cells, goal = self._cells_and_goal(ctx)
+        sizes, left = cells.classes.sizes, cells.classes.count(ctx.pool)
+        goal = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (goal - sizes)
+        exact = self._possible(goal, left)
+        total = round(exact.sum())
+        size = ctx.resized(total)
+        # Scaling quotas after they are rounded must not magnify the rounding, or leave a class with no draw.
+        may_round_first = (size <= total or not (exact % 1).any()) and size * exact[exact > 0].min(
+            initial=total
+        ) >= total
+        if self.within is None and self.shares is None and may_round_first:
+            counts = self._possible(quotas.apportion(goal, round(goal.sum()), ctx.rng), left)
+            self._latest = cells, counts  # Only for `class_rates`
+            return Quotas(cells.classes, self._trimmed(counts, left, ctx))
+        self._latest = cells, exact
+        counts = quotas.round_shares(
+            exact, ctx.kept(size) if exact.any() else 0, ctx.rng, by_lot=self.within is not None
+        )
+        return Quotas(cells.classes, counts, each_batch=self.shares is not None)
+
+    def _possible(self, counts: Array, left: Array) -> Array:
+        "`counts`, as far as the samples that are `left` allow."
+        return np.asarray(np.minimum(counts, left) if self.mode == "under" else counts * (left > 0))
+
+    def _trimmed(self, counts: Array, left: Array, ctx: Context) -> Array:
+        "`counts`, resized. `drop_last` first takes from the classes that are cut anyway, down to the smallest."
+        counts = quotas.apportion(counts, ctx.resized(int(counts.sum())) if counts.any() else 0, ctx.rng)
         is_cut = (counts > 0) & (counts < left) & (self.mode == "under")
         spare = (counts - counts[counts > 0].min(initial=counts.max())) * is_cut
-        return Quotas(self._classes, trim(counts, ctx.kept(int(counts.sum())), spare, ctx.rng))
+        return quotas.trim(counts, ctx.kept(int(counts.sum())), spare, ctx.rng)

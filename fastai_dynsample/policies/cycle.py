@@ -15,12 +15,12 @@ from fastai_dynsample.core.checks import Array, whole
 from fastai_dynsample.core.draws import cycle_classes
 from fastai_dynsample.core.labels import Tags
 from fastai_dynsample.core.order import ranges, stable_order, starts_of
-from fastai_dynsample.policies.classwise import Classwise
+from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Batches, Quotas
 from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/cycle.ipynb #aecb0f03
-class CycleClasses(Classwise):
+class CycleClasses(TakesTurns):
     "Makes every batch of a few classes, with as many samples of each."
 
     state_attrs, plans_are_pure = ("_turns", "_served"), True

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastai_dynsample.core.checks import Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
+from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
@@ -103,6 +104,8 @@ class SkipEasy(SamplePolicy):
         caps = np.minimum(_MOST_VISITS * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
         floor = np.minimum(usual * self.budget * _FLOOR, mean)
         need = _need(pick(as_trusted(self._smooth, ctx.trust), ctx.pool))
+        if ctx.whole_groups is not None:  # One rate for a group, so that the weights undo the rate at which it trains
+            need = group_means(need, pick(ctx.whole_groups.codes, ctx.pool))
         rate = fill(need, counts - floor * left, codes, caps - floor)
         rate += per_row(floor.astype(np.float32), codes)
         return np.minimum(rate, per_row(caps.astype(np.float32), codes), out=rate), usual

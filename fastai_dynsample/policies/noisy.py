@@ -38,7 +38,8 @@ class SkipNoisy(SamplePolicy):
         return self._rested + 1 >= _RESCORE_EVERY
 
     def _to_rescore(self, ctx: Context) -> Array:
-        if self._rescores_all or not len(self.suspects):
+        # Leaving out a suspect would take its whole group along.
+        if self._rescores_all or not len(self.suspects) or ctx.whole_groups is not None:
             return self.suspects
         margins = ctx.stats.recent_margin[self.suspects]
         return np.asarray(self.suspects[margins > np.quantile(margins, 1 - _BORDERLINE)])

@@ -7,7 +7,7 @@ __all__ = ['Quotas', 'Batches']
 
 # %% ../../nbs/training/answers.ipynb #02a09ae2
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fastai_dynsample.core.checks import Array, as_array, indices
 from fastai_dynsample.core.labels import Classes
 from fastai_dynsample.core.order import starts_of
 from fastai_dynsample.core.plan import Plan
+from fastai_dynsample.training.shift import Shift
 
 # %% ../../nbs/training/answers.ipynb #eb9509e6
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Quotas:
     most_visits: Array | None = None  # For each class, the most that a rate may draw one of its samples
     shuffle: bool = True  # False takes each class's samples in dataset order
     spread: bool = True  # False leaves the draws class by class, for your `arrange_batches`
+    each_batch: bool = False  # True gives every full batch each class's share, rounded up or down
 
 # %% ../../nbs/training/answers.ipynb #27aa3e74
 @dataclass(frozen=True, eq=False)
@@ -64,12 +66,12 @@ def checked_quotas(hook: str, quotas: Any, pool: Array) -> Quotas:
             f"`{hook}` asks for {counts[at]} draws of class {classes.names[at] if classes else 'all'!r}, but only "
             f"{left[at]} of its samples may train in this epoch. `classes.count(ctx.pool)` says how many each has."
         )
-    return Quotas(classes, counts, caps, quotas.shuffle, quotas.spread)
+    return replace(quotas, counts=counts, most_visits=caps)
 
 
-def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int | None) -> Array:
+def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int | None) -> Shift:
     "What `hook` gave, by output. `reordered` counts the groups that its policy holds in another order, if it does."
-    if isinstance(given, Mapping | pd.Series):
+    if by_name := isinstance(given, Mapping | pd.Series):
         outputs = list(range(len(given)) if vocab is None else vocab)
         if missing := [name for name in outputs if name not in given]:
             raise ValueError(f"`{hook}` gave nothing for class {missing[0]!r}. It named {list(given.keys())}.")
@@ -82,7 +84,7 @@ def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int
     shift = as_array(given).astype(np.float32)
     if shift.ndim != 1 or not np.isfinite(shift).all():
         raise ValueError(f"`{hook}` must give a finite number for each class, got {shift}.")
-    return shift
+    return Shift(shift, by_class=by_name or len(shift) == len(vocab or ()))
 
 
 def checked_plan(hook: str, batches: Any, n: int) -> Plan:

@@ -16,7 +16,15 @@ import torch
 
 from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.training.hooks import Policy, SamplingState, has_hook, misfit_hooks, misspelt_hooks, record_of
+from fastai_dynsample.training.hooks import (
+    ARRANGING,
+    Policy,
+    SamplingState,
+    has_hook,
+    misfit_hooks,
+    misspelt_hooks,
+    record_of,
+)
 from fastai_dynsample.training.packing import checksum
 from fastai_dynsample.training.state import state_of, undo_planning
 
@@ -26,7 +34,7 @@ def _sole_jobs(policy: Policy) -> list[str]:
     rates = has_hook(policy, "rate", "draw_samples")
     jobs = {
         "set each class's share of the epoch": has_hook(policy, "class_quotas"),
-        "arrange the batches": has_hook(policy, "arrange", "arrange_batches"),
+        "arrange the batches": has_hook(policy, *ARRANGING),
         "set how often each sample is drawn": rates,
         "set the epoch's size": has_hook(policy, "resize_epoch") and not rates,  # A rate's budget is a share of that
     }

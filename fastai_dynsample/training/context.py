@@ -15,12 +15,15 @@ import numpy as np
 
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, choice
+from fastai_dynsample.core.groups import Members
 from fastai_dynsample.core.labels import Classes, Tags, as_keys, as_labels, binned
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import BLANKS, SampleStats, Visits, made_up, store_of
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.source import borrowed_rng
 from fastai_dynsample.training.answers import Quotas
+from fastai_dynsample.training.shift import Shift
 
 # %% ../../nbs/training/context.ipynb #ca986b58
 def in_window(policy: Any, epoch: int, n_epoch: int | None) -> bool:
@@ -37,16 +40,18 @@ class Draft:
     layout: Layout
     epoch: int
     n_epoch: int | None
-    own_sampling: str | None = None  # See `Planner`
+    loss: LossFacts = LossFacts()
+    members: Members | None = None  # Of the groups that must stay whole
     allowed: Array | None = None  # What the selections let through; None for the training split
     scored_only: Array | None = None
     trust: Array | None = None
     resize: Callable[[int], int] = int
     quotas: Quotas | None = None
     by_rate: bool = False
+    regrouping: Array | None = None  # Loss weights that make up for drawing a sample at its group's rate
     plan: Plan | None = None  # None leaves the order to the loader
     weights: Array | None = None
-    logit_shift: Array | None = None
+    logit_shift: Shift | None = None
     steps: int | None = None  # How many steps ran, once the epoch has ended
     visits: Visits | None = None
     measured: dict[int, Array] = field(default_factory=dict)
@@ -62,7 +67,10 @@ class Draft:
     def drawn(self) -> Array:
         if self.plan is not None:
             return self.plan.real_rows(self.steps)
-        return self.pool if self.visits is None else self.visits.idx
+        if self.visits is not None:
+            return self.visits.idx
+        is_certain = not self.layout.shuffle and self.layout.world == 1  # Then `drop_last` trims the last samples
+        return self.pool[: self.layout.kept(len(self.pool))] if is_certain else self.pool
 
     def over(self, pool: Array, **changes: Any) -> "Draft":
         "A copy that draws from `pool`."
@@ -79,7 +87,7 @@ class Context:
         self.stats, self.n, self.epoch, self.n_epoch = draft.stats, draft.stats.n, draft.epoch, draft.n_epoch
         layout = draft.layout
         self.bs, self.shuffle, self.drop_last = layout.bs, layout.shuffle, layout.drop_last
-        self.world_size, self.lengths = layout.world, layout.lengths
+        self.world_size, self.lengths, self.loss = layout.world, layout.lengths, draft.loss
         self.notes = draft.notes.setdefault(id(policy), {})
 
     @property
@@ -131,6 +139,10 @@ class Context:
         return hot
 
     @property
+    def vocab(self) -> list[Any] | None:
+        return self._draft.catalog.vocab
+
+    @property
     def source_size(self) -> int:
         split = self._draft.catalog.split
         return self.n if split is None else split[1]
@@ -140,7 +152,14 @@ class Context:
         return self._draft.catalog.in_source_order
 
     def require(self, name: str) -> None:
-        store_of(self.stats).wanted.add(choice("name", name, list(BLANKS)))
+        if choice("name", name, [*BLANKS, "drawn"]) != "drawn":
+            store_of(self.stats).wanted.add(name)
+        elif own_sampling := self._draft.layout.own_sampling:
+            raise ValueError(
+                f"The training loader has {own_sampling}, so `ctx.drawn` is not known before the epoch, and "
+                f"{type(self._policy).__name__} needs it. Use a plain loader, with BalanceClasses or with any fixed "
+                "sampling weights in a SamplePolicy's `rate`."
+            )
 
     def made_up_stats(self, gap: bool = False) -> SampleStats:
         return made_up(self.stats, gap)
@@ -156,6 +175,10 @@ class Context:
         allowed = np.zeros(self.n, bool)
         allowed[self._draft.pool] = True
         return allowed
+
+    @property
+    def whole_groups(self) -> Classes | None:
+        return None if self._draft.members is None else self._draft.members.groups
 
     @property
     def scored_only(self) -> Array | None:
@@ -180,11 +203,8 @@ class Context:
     def drawn(self) -> Array:
         if self._draft.steps is None:
             raise ValueError("`ctx.drawn` is known only in `loss_weight`, `shift_logits` and `update_state`.")
-        if self._draft.own_sampling and self._draft.plan is None and self._draft.visits is None:
-            raise ValueError(
-                f"The training loader has {self._draft.own_sampling}, so `ctx.drawn` is not known before the epoch. "
-                "Use a plain loader, and give any fixed sampling weights through a SamplePolicy's `rate`."
-            )
+        if self._draft.plan is None and self._draft.visits is None:
+            self.require("drawn")
         return _read_only(self._draft.drawn)
 
     @property

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastai_dynsample.core.arrange import spread
+from fastai_dynsample.core.arrange import spread, spread_by_batch
 from fastai_dynsample.core.checks import Array, amounts, indices, vector, whole
-from fastai_dynsample.core.draws import draw_by_rate, fill, take_turns
+from fastai_dynsample.core.draws import draw_by_rate, fill, go_round, take_turns
+from fastai_dynsample.core.groups import Members, group_means, group_visits, line_up
 from fastai_dynsample.core.order import pick, sort_by
 from fastai_dynsample.core.quotas import apportion
 from fastai_dynsample.training.answers import Quotas, checked_quotas
@@ -53,22 +54,42 @@ class Drawing:
         self.resizers = sorted(resizers, key=lambda policy: policy is self.rater)  # A budget is a share of the rest
         self.rng = streams(None, "draw")
 
-    def samples(self) -> Array:
-        "The epoch's samples, in the order in which they are to be cut into batches."
+    def _draw(self) -> Array | None:
+        "What the policies draw, or None for each sample of the pool once."
         draft = self.draft
         drawn = None if self.rater is None else self._by_rater(self.rater)
         draft.by_rate = drawn is not None
         if drawn is None and (self.balancer or self.resizers or first_with(self.policies, "turns_taken")):
-            drawn = self._by_turns(draft.quotas or self._quotas(draft.pool, self.rng))
-        if drawn is None and not draft.layout.shuffle:
-            return draft.pool.copy()
-        if drawn is None or not len(drawn) or draft.quotas is None or draft.quotas.classes is None:
-            return sort_by(None, draft.pool if drawn is None else drawn, self.rng if draft.layout.shuffle else None)
-        if not draft.quotas.spread:
+            return self._by_turns(draft.quotas or self._quotas(draft.pool, self.rng))
+        return drawn
+
+    def samples(self) -> Array:
+        "The epoch's samples, in the order in which they are to be cut into batches."
+        draft, drawn, rng = self.draft, self._draw(), self.rng if self.draft.layout.shuffle else None
+        if drawn is None:
+            return sort_by(None, draft.pool, rng) if rng else draft.pool.copy()
+        if (quotas := draft.quotas) is None or quotas.classes is None or not len(drawn):
+            return sort_by(None, drawn, rng) if draft.by_rate else drawn
+        if not quotas.spread:
             return drawn
         if draft.by_rate:
-            drawn = sort_by(draft.quotas.classes.codes[drawn], drawn, self.rng)
-        return spread(drawn, draft.quotas.counts, draft.layout.bs, self.rng)
+            drawn = sort_by(quotas.classes.codes[drawn], drawn, self.rng)
+        if quotas.each_batch:
+            return spread_by_batch(drawn, quotas.counts, draft.layout, self.rng)
+        return spread(drawn, quotas.counts, draft.layout.bs, self.rng)
+
+    def groups(self, members: Members) -> Array:
+        "In place of `samples`: the epoch's whole groups, in the order in which they are to fill the batches."
+        draft, drawn, rng = self.draft, self._draw(), self.rng if self.draft.layout.shuffle else None
+        if drawn is None:
+            return sort_by(None, np.flatnonzero(members.groups.count(draft.pool)), rng)
+        hits = np.bincount(members.groups.codes[drawn], minlength=len(members.sizes))
+        if draft.quotas is None or draft.quotas.classes is None or not len(drawn):
+            classes = np.zeros(len(hits), np.int32)
+            return line_up(group_visits(hits, members.sizes, classes, self.rng), classes, rng)
+        classes = draft.quotas.classes.codes[members.idx.take(members.starts, mode="clip")]
+        order = line_up(group_visits(hits, members.sizes, classes, self.rng), classes, self.rng)
+        return spread(order, np.bincount(classes[order]), draft.layout.bs, self.rng)
 
     def _quotas(self, pool: Array, rng: np.random.Generator, scale: float = 1.0) -> Quotas:
         "Set the quotas of an epoch that is drawn from `pool` at a mean rate of `scale`."
@@ -86,7 +107,7 @@ class Drawing:
 
         hook = hook_of(self.balancer, "class_quotas")
         if hook is None or (given := hook(Context(self.balancer, draft.over(pool, resize=resize), rng))) is None:
-            given = Quotas(None, np.array([resize(len(self.draft.pool))]))
+            given = Quotas(None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle)
         quotas = checked_quotas(hook_name(self.balancer, "class_quotas"), given, pool)
         if not sizes and (total := int(quotas.counts.sum())) and resize(total) != total:  # It left the size to us
             quotas = replace(quotas, counts=apportion(quotas.counts, sizes[total], rng))
@@ -102,9 +123,10 @@ class Drawing:
         turns = vector(name := hook_name(counter, "turns_taken"), turns, draft.stats.n)
         if turns.dtype.kind not in "iu" or turns.min() < 0:
             raise ValueError(f"`{name}` must give whole numbers of at least 0, such as `ctx.stats.seen`.")
-        codes = np.zeros(draft.stats.n, np.int32) if classes is None else classes.codes
-        left = np.array([len(draft.pool)]) if classes is None else classes.count(draft.pool)
-        return take_turns(quotas.counts, draft.pool, codes, left, turns, self.rng if quotas.shuffle else None)
+        rng = self.rng if quotas.shuffle else None
+        if classes is None:
+            return go_round(int(quotas.counts[0]), draft.pool, turns, rng)
+        return take_turns(quotas.counts, draft.pool, classes.codes, classes.count(draft.pool), turns, rng)
 
     def _by_rater(self, rater: Policy) -> Array | None:
         draft, rng = self.draft, self.streams(rater, "rate")
@@ -115,6 +137,14 @@ class Drawing:
             return None
         rate = amounts(hook_name(rater, "rate"), rate, draft.stats.n)
         rates = pick(rate, draft.pool)
+        if draft.members is not None and has_hook(
+            rater, "loss_weight"
+        ):  # Its weights may rest on each sample's own rate
+            means, draft.regrouping = (
+                group_means(rates, draft.members.groups.codes[draft.pool]),
+                np.ones(len(rate), np.float32),
+            )
+            draft.regrouping[draft.pool] = rates / np.where(means > 0, means, 1)
         scale, pool = float(rates.mean(dtype=np.float64)), draft.pool if rates.min() > 0 else draft.pool[rates > 0]
         if not (len(pool) and (self.balancer or self.resizers)):
             return draw_by_rate(rate, pool, None, rng)

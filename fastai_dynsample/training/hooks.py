@@ -92,6 +92,9 @@ class Policy:
     def init_state(self, ctx: Context) -> None:
         "Once, when the policy first meets data: make its state."
 
+    def whole_groups(self, ctx: Context) -> Any:
+        "Groups from `ctx.groups`. Each trains whole, in one batch, or not at all."
+
     def select(self, ctx: Context) -> Any:
         "A boolean mask of the samples that may train in this epoch."
 
@@ -149,6 +152,7 @@ class Policy:
 
 # %% ../../nbs/training/hooks.ipynb #f077cb17
 HOOKS = tuple(name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_"))
+ARRANGING = ("whole_groups", "arrange", "arrange_batches")  # The hooks that decide the batches
 _REPLACED_BY = {"rate": "draw_samples", "arrange": "arrange_batches"}
 _FIRST_HOOKS = ("select", "rate", "arrange", "loss_weight")  # These names have never meant anything else
 _LIKE_A_HOOK = 0.8  # The similarity of names that differ by a letter or two
@@ -215,9 +219,7 @@ def misspelt_hooks(policy: Policy) -> list[tuple[str, str]]:
 
 def changes_epoch(policy: Policy) -> bool:
     "Does `policy` decide which samples train, or in which batches?"
-    return has_hook(
-        policy, "select", "resize_epoch", "class_quotas", "turns_taken", *_REPLACED_BY, *_REPLACED_BY.values()
-    )
+    return has_hook(policy, "select", "resize_epoch", "class_quotas", "turns_taken", "rate", "draw_samples", *ARRANGING)
 
 
 def measures_rows(policy: Policy) -> bool:

@@ -17,6 +17,7 @@ from fastai.data.load import DataLoader
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.loss import option
+from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.column import SamplesColumn
@@ -104,13 +105,13 @@ class LearnerAdapter:
             self.layout = self.data.layout_for(policies, ranks.world)
 
         ranks.together(read_data)
+        catalog, loss = self.data.catalog, LossFacts.of(real_loss(learn)[0])
         if self.is_trial:
-            self.run = Run([fork(policy) for policy in policies], self.data.catalog, self.layout, 1, ranks)
+            self.run = Run([fork(policy) for policy in policies], catalog, self.layout, 1, ranks, loss=loss)
         else:
-            self.run = Run(policies, self.data.catalog, self.layout, learn.n_epoch, ranks)
+            self.run = Run(policies, catalog, self.layout, learn.n_epoch, ranks, loss=loss)
             self.run.planner.warn_idle()
             self._follow_start_epoch()
-        self.run.planner.own_sampling = self.data.source.custom
         tfms = getattr(getattr(self.data.dl, "after_batch", None), "fs", ())
         self.reporter = BatchReporter(learn, wish_for_losses([*policies, *tfms]))
 
@@ -194,8 +195,8 @@ class LearnerAdapter:
         stretch = rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum"  # Padding dilutes no sum
         if (weights := epoch.weights(rows, stretch)) is not None:
             learn.pred = weigh(learn.pred, weights)
-        if epoch.draft.logit_shift is not None:
-            self.own_pred, learn.pred = learn.pred, epoch.shifted(learn.pred)
+        if (shifted := self.run.shifter(learn.pred, epoch.draft.logit_shift)) is not learn.pred:
+            self.own_pred, learn.pred = learn.pred, shifted
 
     def after_loss(self) -> None:
         rows, learn = self.rows, self.learn

@@ -98,7 +98,7 @@ class TrainingData:
                 f"The training loader has {self.source.custom}, which {name} would override. Use a plain loader, "
                 "and give any fixed sampling weights through a SamplePolicy's `rate`."
             )
-        return replace(self.source.layout, world=world)
+        return replace(self.source.layout, world=world, own_sampling=self.source.custom)
 
     def check_shareable(self) -> None:
         "Refuse a loader whose own order cannot be shared among ranks."

@@ -134,7 +134,7 @@ class PlainLoop:
 
     def adjust(self, logits: Tensor) -> Tensor:
         "`logits` for the training loss, with any shift that a policy's `shift_logits` asks for."
-        shifted: Tensor = self._latest("adjust").epoch.shifted(logits)
+        shifted: Tensor = self._run.shifter(logits, self._latest("adjust").epoch.draft.logit_shift)
         self._passes.has_adjusted = True
         return shifted
 

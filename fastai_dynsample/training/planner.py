@@ -17,16 +17,19 @@ import numpy as np
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.checks import Array, amounts, mask
+from fastai_dynsample.core.groups import Members, pack_groups, refuse_large_groups
 from fastai_dynsample.core.labels import Classes, Tags, as_labels, class_names
 from fastai_dynsample.core.plan import Plan, deal, deal_unstretched
 from fastai_dynsample.core.stats import CLASS_FIELDS, Visits, record, store_of
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.training.answers import checked_plan, checked_shift
 from fastai_dynsample.training.binding import digest, in_order, shared_state, trained_state
 from fastai_dynsample.training.context import Context, Draft, in_window
 from fastai_dynsample.training.drawing import Drawing, first_with, hook_name, refuse_left_out
-from fastai_dynsample.training.hooks import NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
+from fastai_dynsample.training.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
 from fastai_dynsample.training.packing import checksum
+from fastai_dynsample.training.shift import Shift
 from fastai_dynsample.training.state import names_its_state, noting, put, state_of
 
 # %% ../../nbs/training/planner.ipynb #4c5beb1f
@@ -42,17 +45,23 @@ class Planner:
     "Makes each epoch's plan from a set of policies, and feeds the results back to them."
 
     def __init__(
-        self, policies: Sequence[Policy], catalog: Catalog, layout: Layout, n_epoch: int | None, seed: int | None = None
+        self,
+        policies: Sequence[Policy],
+        catalog: Catalog,
+        layout: Layout,
+        n_epoch: int | None,
+        seed: int | None = None,
+        loss: LossFacts | None = None,
     ) -> None:
         if not len(catalog.pool):
             raise ValueError("The training dataset is empty.")
         self.policies = in_order(policies or [NoPolicy()])
-        self.catalog, self.layout, self.n_epoch = catalog, layout, n_epoch
+        self.catalog, self.layout, self.n_epoch, self.loss = catalog, layout, n_epoch, loss or LossFacts()
         self.absent: dict[str, str] = {}  # The fields that will not be measured, and why
-        self.own_sampling: str | None = None  # What the user's loader samples by, if not every sample once
         self.salt = 0  # Varies the plans of a planner that finishes no epoch
         self.classes: Classes | Tags | None = None  # Those of a policy that sets quotas, for the plots
         self._reordered: dict[int, int | None] = {}  # Of the classes that each policy asked for as it was set up
+        self._members: Members | None = None  # Of the latest groups that had to stay whole
         self.shared = shared_state(self.policies, catalog, seed)
         with store_of(self.shared.stats).watch():
             for policy in self.policies:
@@ -116,7 +125,7 @@ class Planner:
         )
 
     def _draft(self, number: int) -> Draft:
-        return Draft(self.shared.stats, self.catalog, self.layout, number, self.n_epoch, self.own_sampling)
+        return Draft(self.shared.stats, self.catalog, self.layout, number, self.n_epoch, self.loss)
 
     def _ask(self, policy: Policy, name: str, stage: str, draft: Draft, *args: Any) -> Any:
         "What the hook `name` gives, or None if `policy` lacks it."
@@ -128,6 +137,7 @@ class Planner:
         active = [policy for policy in self.policies if in_window(policy, number, self.n_epoch)]
         draft = self._draft(number)
         with store_of(self.shared.stats).watch():
+            draft.members = self._whole_groups(active, draft)
             draft = replace(draft, allowed=self._select(active, draft))
             draft.scored_only = self._scored_only(active, draft)
             draft.trust = self._trust(active, draft)
@@ -138,16 +148,40 @@ class Planner:
                 draft.weights = self._weigh(active, draft)
                 draft.logit_shift = self._shift(active, draft)
         self._check_wanted()
-        return replace(draft, draw_weights={}, classes={})  # The copy drops the large arrays that were cached
+        return replace(
+            draft, draw_weights={}, classes={}, regrouping=None
+        )  # The copy drops the large arrays that were cached
 
     def _masks(self, active: list[Policy], hook: str, stage: str, draft: Draft) -> list[Array]:
         given = ((policy, self._ask(policy, hook, stage, draft)) for policy in active)
         return [mask(hook_name(policy, hook), value, self.catalog.n) for policy, value in given if value is not None]
 
+    def _whole_groups(self, active: list[Policy], draft: Draft) -> Members | None:
+        keeper = first_with(active, "whole_groups")
+        if keeper is None or (groups := self._ask(keeper, "whole_groups", "groups", draft)) is None:
+            return None
+        if not isinstance(groups, Classes):
+            name = hook_name(keeper, "whole_groups")
+            raise TypeError(f"`{name}` must give the result of `ctx.groups(...)`, got a {type(groups).__name__}.")
+        if self._members is None or self._members.groups is not groups:
+            refuse_large_groups(groups, self.layout.bs)
+            self._members = Members.of(groups, self.catalog.pool)
+        return self._members
+
     def _select(self, active: list[Policy], draft: Draft) -> Array | None:
         masks = self._masks(active, "select", "select", draft)
-        masks += [] if self.catalog.usable is None else [self.catalog.usable]
-        return np.logical_and.reduce(masks) if masks else None
+        usable = [] if self.catalog.usable is None else [self.catalog.usable]
+        allowed: Array | None = np.logical_and.reduce(masks + usable) if masks or usable else None
+        if allowed is None or draft.members is None:
+            return allowed
+        complete = draft.members.complete(allowed)
+        if 2 * np.count_nonzero(complete) < np.count_nonzero(allowed):
+            warnings.warn(
+                "Over half of the samples that may train are left out, because a group trains whole or not at all and "
+                "another sample of their group was pruned. To keep them, prune by a condition on the whole group.",
+                stacklevel=2,
+            )
+        return complete
 
     def _scored_only(self, active: list[Policy], draft: Draft) -> Array | None:
         masks = [chosen for chosen in self._masks(active, "score_only", "score", draft) if chosen.any()]
@@ -165,13 +199,17 @@ class Planner:
 
     def _batches(self, active: list[Policy], draft: Draft) -> Plan:
         "The epoch's batches, dealt to the ranks."
-        layout, arranger = self.layout, first_with(active, "arrange", "arrange_batches")
+        layout, arranger = self.layout, first_with(active, *ARRANGING)
         loose = draft.over(draft.pool, layout=replace(layout, drop_last=False) if arranger else layout)
         drawing = Drawing(loose, active, self._stream)  # An arranger rules its own leftovers, so it is given them all
-        drawn = drawing.samples() if len(draft.pool) else draft.pool
-        draft.quotas, draft.by_rate = loose.quotas, loose.by_rate
-        plan = self._arranged(arranger, drawn, draft) if arranger is not None and len(drawn) else None
-        sets_own_size = plan is not None and arranger is drawing.balancer
+        members = draft.members
+        drawn = draft.pool if not len(draft.pool) else drawing.groups(members) if members else drawing.samples()
+        draft.quotas, draft.by_rate, draft.regrouping = loose.quotas, loose.by_rate, loose.regrouping
+        if members:
+            plan: Plan | None = deal(pack_groups(members, drawn, layout.bs), layout.world)
+        else:
+            plan = self._arranged(arranger, drawn, draft) if arranger is not None and len(drawn) else None
+        sets_own_size = plan is not None and not members and arranger is drawing.balancer
         plan = plan or deal(by_length(cut(drawn, layout), layout, drawing.rng), layout.world)
         if not (layout.fixed_shape and plan.steps):
             return plan
@@ -192,6 +230,8 @@ class Planner:
 
     def _weigh(self, active: list[Policy], draft: Draft) -> Array | None:
         product = draft.trust
+        if draft.regrouping is not None:
+            product = draft.regrouping if product is None else product * draft.regrouping
         for policy in active:
             if has_hook(policy, "loss_weight", "draw_samples") and (
                 (given := policy.loss_weight(Context(policy, draft, self._stream(policy, "weight")))) is not None
@@ -200,16 +240,14 @@ class Planner:
                 product = weights if product is None else product * weights
         return product
 
-    def _shift(self, active: list[Policy], draft: Draft) -> Array | None:
-        total = None
+    def _shift(self, active: list[Policy], draft: Draft) -> Shift | None:
+        total: Shift | None = None
         for policy in active:
             if (given := self._ask(policy, "shift_logits", "shift", draft)) is not None:
                 name = hook_name(policy, "shift_logits")
                 reordered = _reordered(draft.classes.get(id(policy))) or self._reordered.get(id(policy))
                 shift = checked_shift(name, given, self.catalog.vocab, reordered)
-                if total is not None and len(total) != len(shift):
-                    raise ValueError(f"`{name}` gave {len(shift)} numbers, and another policy gave {len(total)}.")
-                total = shift if total is None else total + shift
+                total = shift if total is None else total.plus(shift, name)
         return total
 
     def finish(self, draft: Draft) -> None:

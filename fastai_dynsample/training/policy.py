@@ -29,6 +29,8 @@ def _is_small(value: Any) -> bool:
     "Is it a plain setting, such as a number or a few column names, that holds nothing about samples?"
     if isinstance(value, list | tuple):
         return len(value) <= _MOST_NAMES and all(isinstance(part, str) for part in value)
+    if isinstance(value, dict):  # Such as a share for each of a few classes
+        return len(value) <= _MOST_NAMES and all(map(_is_small, (*value, *value.values())))
     return value is None or isinstance(value, bool | int | float | str)
 
 

@@ -24,17 +24,27 @@ from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats, Visits, store_of
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.loss import bare, plain
+from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.scores import RowScores
 from fastai_dynsample.data.tasks import NAME_THE_LOGITS, find_scorer, has_scores, logits_in
 from fastai_dynsample.training.binding import check_same_data
 from fastai_dynsample.training.context import Draft
 from fastai_dynsample.training.drawing import hook_name
 from fastai_dynsample.training.formats import Saved, load_state, pack_state, snapshot
-from fastai_dynsample.training.hooks import Policy, SamplingState, hook_of, measures_rows, record_of, wish_for_losses
+from fastai_dynsample.training.hooks import (
+    Policy,
+    SamplingState,
+    has_hook,
+    hook_of,
+    measures_rows,
+    record_of,
+    wish_for_losses,
+)
 from fastai_dynsample.training.ledger import Columns, Ledger, joined, visits_in
 from fastai_dynsample.training.packing import checksum, pack, unpack
 from fastai_dynsample.training.planner import Planner
 from fastai_dynsample.training.ranks import Ranks, require_equal
+from fastai_dynsample.training.shift import Shifter
 from fastai_dynsample.training.state import (
     ABSENT,
     all_or_nothing,
@@ -85,15 +95,6 @@ class Epoch:
         gain = rows.gain if stretch else (rows.gain > 0).astype(np.float32)
         return gain.copy() if weights is None else weights * gain
 
-    def shifted(self, logits: Any) -> Any:
-        "`logits` as the training loss should see them."
-        if (shift := self.draft.logit_shift) is None:
-            return logits
-        if not isinstance(logits, Tensor) or (logits.shape[1:] or (1,)) != shift.shape:
-            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"type {type(logits).__name__}"
-            raise ValueError(f"`shift_logits` gave {len(shift)} numbers, but the model's output has {got}.")
-        return logits + torch.from_numpy(shift).to(logits.device, non_blocking=logits.is_cuda)
-
 
 class Run:
     "The epochs of one fit, on one rank."
@@ -106,17 +107,20 @@ class Run:
         n_epoch: int | None,
         ranks: Ranks,
         seed: int | None = None,
+        loss: LossFacts | None = None,
     ) -> None:
         "All ranks make it together."
 
         def set_up() -> None:
-            self.planner = Planner(policies, catalog, layout, n_epoch, seed)
+            self.planner = Planner(policies, catalog, layout, n_epoch, seed, loss)
 
         ranks.together(set_up)
         self.policies, self.ranks = self.planner.policies, ranks
         self.always_plan = True  # If not, an epoch that no policy changes is left to the loader's own order
         self.number: int | None = None  # The epoch's place in the fit, if the adapter counts them
         self.measurers = {f"measured/{i}": policy for i, policy in enumerate(self.policies) if measures_rows(policy)}
+        shifts = any(has_hook(policy, "shift_logits") for policy in self.policies)
+        self.shifter = Shifter(shifts, may_normalise=self.planner.loss.takes != "sigmoid")
         self.epoch: Epoch | None = None  # The one that is under way
         self.step = 0  # How many of its steps the loop has taken
         self.has_recorded = False

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 from fastai.callback.schedule import SchedLin
-from support import fit
+from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
+from support import fit, make_learner, quiet
 
-from fastai_dynsample import BalanceClasses, PlanSampler
+from fastai_dynsample import BalanceClasses, PlanSampler, SampleByLoss
 
 LABELS = np.repeat([0, 1, 2], [80, 30, 10])
 
@@ -70,3 +72,105 @@ def test_multi_label_repeat_factors():
 def test_bad_arguments(kwargs):
     with pytest.raises(ValueError, match=f"`{next(iter(kwargs))}"):
         fit(BalanceClasses(**kwargs), 2)
+
+
+SHARES = {0: 0.5, 1: 0.25, 2: 0.25}
+
+
+@pytest.mark.parametrize("kwargs, quotas", [
+    ({"shares": SHARES}, [60, 30, 30]),
+    ({"shares": pd.Series({2: 25, 1: 25, 0: 50})}, [60, 30, 30]),
+    ({"shares": SHARES, "mode": "under"}, [20, 10, 10]),
+    ({"shares": SHARES, "mode": "over"}, [80, 40, 40]),
+    ({"shares": SHARES, "strength": 0.5}, [70, 30, 20]),
+    ({"shares": {0: 0, 1: 1, 2: 1}, "mode": "over"}, [0, 30, 30]),
+    ({"per_class": 20}, [20, 20, 20]),
+    ({"per_class": 20, "mode": "under"}, [20, 20, 10]),
+    ({"per_class": 20, "mode": "over"}, [80, 30, 20]),
+    ({"per_class": "median"}, [30, 30, 30]),
+    ({"per_class": {0: 5, 1: 0, 2: 25}}, [5, 0, 25]),
+])  # fmt: skip
+def test_shares_and_counts(kwargs, quotas):
+    policy = BalanceClasses(**kwargs)
+    assert class_counts(fit(policy, labels=LABELS)) == [quotas] * 2
+    assert all(np.ptp(policy.stats.seen[c == LABELS]) <= 1 for c in range(3))
+    np.testing.assert_allclose(policy.class_rates, np.array(quotas) / [80, 30, 10])
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_shares_hold_in_every_batch_beside_a_rate_and_drop_last(drop_last):
+    shares = np.array([0.45, 0.35, 0.2])
+    policies = [BalanceClasses("under", shares=dict(enumerate(shares))), SampleByLoss(frac=2)]
+    batches = [b for epoch in fit(policies, 4, labels=LABELS, bs=16, drop_last=drop_last).epochs for b in epoch]
+    assert len(batches) >= 24 and all(
+        (abs(np.bincount(LABELS[b], None, 3) - len(b) * shares) < 1).all() for b in batches
+    )
+
+
+SITES = np.array(list("ab"))[(np.arange(120) % 5 == 0) | (np.arange(120) > 113) * 1]
+
+
+@pytest.mark.parametrize("kwargs", [
+    {}, {"mode": "under"}, {"mode": "over", "ratio": 2}, {"ratio": 1.5}, {"strength": 0.3}, {"shares": SHARES},
+    {"shares": SHARES, "mode": "under"}, {"per_class": "median"}, {"per_class": 5, "mode": "under"},
+])  # fmt: skip
+@pytest.mark.parametrize("tags", [False, True])
+def test_each_stratum_is_balanced_as_it_would_be_alone(kwargs, tags):
+    def visits(rows, **within):
+        sampler = PlanSampler(rows.sum(), 8, BalanceClasses(labels=labels[rows], **kwargs, **within), seed=0)
+        return np.array([np.bincount(np.concatenate(list(sampler)), minlength=rows.sum()) for _ in range(3)])
+
+    labels = np.stack([LABELS < 2, LABELS > 0, np.arange(120) % 9 == 0], 1) if tags else LABELS
+    if tags and kwargs.keys() & {"shares", "per_class"}:
+        with pytest.raises(ValueError, match="one class a sample"):
+            visits(LABELS >= 0)
+        return
+    together, kinds = visits(LABELS >= 0, within=SITES), np.unique(labels, axis=0, return_inverse=True)[1]
+    for rows in SITES == "a", SITES == "b":
+        alone, ours = visits(rows), together[:, rows]
+        assert (abs(ours.sum(1) - alone.sum(1)) <= (kwargs.get("mode", "both") != "both")).all()
+        if tags:  # Samples whose rarest tags are the same share a quota
+            kinds = np.where(labels, labels[rows].sum(0), 1000).min(1)
+        assert all(abs(np.bincount(kinds[rows], a - b)).max() <= 1 for a, b in zip(ours, alone))
+        assert (ours != 1).any()
+
+
+def test_within_a_column_of_a_table():
+    df = pd.DataFrame({"x": np.arange(120.0), "site": SITES, "y": np.array(list("pqr"))[LABELS]})
+    dls = TabularDataLoaders.from_df(df, ".", [Categorify], ["site"], ["x"], "y", valid_idx=[1, 2], bs=10, device="cpu")
+    quiet(tabular_learner(dls, layers=[4])).fit(1, cbs=(balance := BalanceClasses("under", within="site")))
+    rows = df.loc[dls.train_ds.items.index]
+    assert rows.assign(seen=balance.stats.seen).groupby(["site", "y"]).seen.sum().tolist() == [3] * 3 + [7] * 3
+
+
+def test_a_stratum_that_lacks_a_class_is_named_and_balanced_without_it():
+    sites = np.where(np.arange(120) < 20, "north", np.where(LABELS == 2, "south", np.array(["east", "south"] * 60)))
+    with pytest.warns(UserWarning, match="'north' has no 1, 2; 'east' has no 2.$"):
+        rows = fit(BalanceClasses("under", within=sites), 1, labels=LABELS).rows(0)
+    assert pd.crosstab(sites[rows], LABELS[rows]).to_numpy().tolist() == [[15, 15, 0], [20, 0, 0], [10, 10, 10]]
+    with pytest.warns(UserWarning, match="; 115 more lack a class"):
+        fit(BalanceClasses(within=np.arange(120)), 1, labels=LABELS)
+
+
+@pytest.mark.parametrize("kwargs, message", [
+    ({"shares": {0: 1, 1: 1, 2: -0.1}}, r"`shares\[2\]` must be a number of at least 0"),
+    ({"shares": {0: 1, 1: 1, 2: np.nan}}, r"`shares\[2\]`"),
+    ({"shares": {0: 1, 1: 1, "2": 1}}, "`shares` names '2', but the classes .* 0, 1, 2"),
+    ({"shares": {0: 1, 1: 1}}, "`shares` leaves out 2"),
+    ({"shares": {0: 0, 1: 0, 2: 0}}, "more than 0"),
+    ({"shares": pd.Series([1, 1, 1, 1], [0, 1, 2, 2])}, "names a class twice"),
+    ({"shares": [0.5, 0.3, 0.2]}, "dict from class"),
+    ({"shares": SHARES, "ratio": 2}, "only one"),
+    ({"shares": SHARES, "per_class": 2}, "only one"),
+    ({"per_class": 0}, "`per_class`"),
+    ({"per_class": 0.5}, "`per_class`"),
+    ({"per_class": "mean"}, "`per_class`"),
+    ({"per_class": {0: 5}}, "`per_class` leaves out 1, 2"),
+    ({"within": [None] + ["a"] * 95}, "`within` has missing values"),
+    ({"within": "site"}, "names a column"),
+])  # fmt: skip
+def test_bad_shares_counts_and_strata_are_refused_by_the_first_batch(kwargs, message):
+    learn = make_learner()
+    with pytest.raises((TypeError, ValueError), match=message):
+        learn.fit(2, cbs=BalanceClasses(**kwargs, start=0.5))
+    assert not getattr(learn, "train_iter", 0)

@@ -8,6 +8,8 @@ from fastai_dynsample import (
     BalanceClasses,
     BatchByBin,
     CycleClasses,
+    EpochSize,
+    KeepTogether,
     PlanSampler,
     PruneSamples,
     SampleByLoss,
@@ -82,6 +84,9 @@ def test_the_order_of_the_list_changes_nothing():
 @pytest.mark.parametrize("first, second", [
     (lambda **k: CycleClasses(2, 2, **k), lambda **k: BatchByBin(sizes=[N], **k)),
     (lambda **k: CycleClasses(2, 2, **k), BalanceClasses), (SampleByLoss, SkipEasy), (BalanceClasses, BalanceClasses),
+    (lambda **k: KeepTogether(np.arange(N) // 2, **k), lambda **k: BatchByBin(sizes=[N], **k)),
+    (lambda **k: KeepTogether(np.arange(N) // 2, **k), lambda **k: CycleClasses(2, 2, **k)),
+    (lambda **k: KeepTogether(np.arange(N) // 2, **k),) * 2, (lambda **k: EpochSize(9, **k),) * 2,
 ])  # fmt: skip
 def test_pairs_with_no_meaning_are_refused_unless_apart(first, second):
     learn, pair = make_learner(), [first(end=0.8), second(start=0.5)]

@@ -17,7 +17,19 @@ from fastai.data.all import DataLoaders, TfmdDL, set_seed
 from fastai.distributed import DistributedDL
 from fastai.metrics import accuracy
 from fastai.optimizer import SGD
-from support import POLICIES, N, Net, Spy, broadcast_on_cpu, make_dls, make_learner, parameters, stats_of, tensors
+from support import (
+    GROUPS,
+    POLICIES,
+    N,
+    Net,
+    Spy,
+    broadcast_on_cpu,
+    make_dls,
+    make_learner,
+    parameters,
+    stats_of,
+    tensors,
+)
 from torch.utils import data as tud
 
 import fastai_dynsample as dyn
@@ -54,7 +66,7 @@ def loop(policies, data=DATA, epochs=3, accelerator=None, cls=dyn.PlanSampler, *
         plans.append([])
         for idx, x, y in loader:
             weights, pred = sampler.weights(idx), model(x)
-            losses = F.cross_entropy(pred, y, reduction="none")
+            losses = F.cross_entropy(sampler.adjust(pred), y, reduction="none")
             (losses * weights).mean().backward()
             opt.step(), opt.zero_grad(), sampler.update(idx, losses, pred=pred, yb=y)
             plans[-1].append(idx.tolist())
@@ -153,6 +165,12 @@ def audited():
     return {"inside": tables, "outside": dyn.label_issues(learn), "train": dyn.label_issues(track)}
 
 
+GROUP_COMPANY = {
+    "alone": list,
+    "thinned": lambda: [dyn.BalanceClasses("under"), dyn.SkipEasy(0.7), dyn.PruneSamples(lambda s: s.loss < 0.2)],
+}
+
+
 def scenarios():
     for name, make in POLICIES.items():
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
@@ -178,6 +196,11 @@ def scenarios():
         "uneven bins",
         lambda: train([dyn.BatchByBin(sizes=[9, 5, 2]), dyn.TrackSamples()], n=16, bs=4, cbs=[GradientAccumulation(8)]),
     )
+    for name, company in GROUP_COMPANY.items():
+        yield f"groups {name}", lambda company=company: train([dyn.KeepTogether(GROUPS), *company()])
+    mix = dyn.BalanceClasses(labels=np.arange(N) % 4 == 0, shares={True: 0.75, False: 0.25})
+    yield "mixed", lambda: train([mix, dyn.EpochSize(48)])
+    yield "adjusted", lambda: train([dyn.AdjustLogits()], 1, make_learner(make_dls(6), opt_func=SGD))
     yield "uneven batches", lambda: train([Uneven()], n=14)
     yield "nothing left", lambda: train([dyn.PruneSamples(lambda s: s.seen > 1)], 5)
     yield "by hand", dropped_by_hand

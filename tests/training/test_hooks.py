@@ -275,6 +275,7 @@ def test_measured_rows_come_back_beside_their_indices(adapter):
     ("draw_samples", ([0], np.full(N, np.nan))),
     ("arrange_batches", [[0, 1]]),
     ("arrange_batches", dyn.Batches(np.arange(4), [3, 3])),
+    ("whole_groups", np.arange(N) // 2),
     ("shift_logits", [0, np.inf, 0]),
     ("shift_logits", [0, 1]),
     ("measure_rows", torch.ones(1)),
@@ -347,21 +348,6 @@ def test_a_misspelt_hook_warns_and_a_helper_does_not():
     assert [str(warning.message) for warning in told] == [
         "`Typo.loss_weights` is not a hook, so it is not called. Did you mean `loss_weight`?"
     ]
-
-
-def test_groups_can_be_kept_whole_beside_quotas_and_a_budget():
-    groups = np.arange(N) // 8 * 4 + np.arange(N) % 4  # Pairs of one class
-
-    class Whole(dyn.SamplePolicy):
-        def arrange(self, idx, ctx):
-            members, hits = np.argsort(groups, kind="stable").reshape(-1, 2), np.bincount(groups[idx], minlength=N // 2)
-            classes, order = ctx.quotas.classes.codes[members[:, 0]], np.argsort(-hits, kind="stable")
-            chosen = [order[classes[order] == code][: count // 2] for code, count in enumerate(ctx.quotas.counts)]
-            return members[ctx.rng.permutation(np.concatenate(chosen))].reshape(-1, ctx.bs)
-
-    done = train("PlanLoader", [Whole(), dyn.BalanceClasses("under"), dyn.SkipEasy(2 / 3)], 3)
-    assert all(set(np.bincount(groups[batch])) <= {0, 2} for epoch in done.epochs for batch in epoch)
-    assert [np.bincount(LABELS[done.rows(epoch)]).tolist() for epoch in range(3)] == [[16] * 3] * 3
 
 
 def test_the_drawn_samples_are_not_guessed_under_a_weighted_loader():

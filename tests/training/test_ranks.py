@@ -9,7 +9,18 @@ import pandas as pd
 import pytest
 import torch
 from fastai.optimizer import SGD
-from support import LOOPBACK, POLICIES, ROOT, assert_same_stats, fit, make_dls, make_learner, parameters, run_python
+from support import (
+    LOOPBACK,
+    POLICIES,
+    ROOT,
+    assert_same_stats,
+    assert_whole,
+    fit,
+    make_dls,
+    make_learner,
+    parameters,
+    run_python,
+)
 
 import fastai_dynsample as dyn
 
@@ -121,6 +132,24 @@ def test_a_step_has_one_bin_and_no_sample_is_lost(ranks, name, sizes):
     order = [set(bins[np.ravel(step)]) for step in ranks.steps(name)]
     assert all(len(found) == 1 for found in order) and list(map(min, order)) == sorted(map(min, order))
     assert (ranks[name][0]["stats"]["seen"] == 3).all()
+
+
+@pytest.mark.parametrize("name", ["alone", "thinned"])
+def test_no_rank_gets_part_of_a_group_even_as_padding(ranks, name):
+    results = ranks.in_step(f"groups {name}")
+    assert_whole(batch for rank in results for epoch in rank["epochs"] for batch in epoch)
+    assert (results[0]["stats"]["seen"] == 3).all() == (name == "alone")
+
+
+def test_every_ranks_batches_have_the_shares(ranks):
+    batches = [batch for rank in ranks.in_step("mixed") for epoch in rank["epochs"] for batch in epoch]
+    assert [sum(i % 4 == 0 for i in batch) for batch in batches] == [6] * 18
+
+
+def test_the_shift_is_that_of_all_ranks_samples(ranks):
+    learn = make_learner(make_dls(6), opt_func=SGD)
+    learn.fit_one_cycle(1, cbs=dyn.AdjustLogits())
+    torch.testing.assert_close(ranks.in_step("adjusted")[0]["weights"], parameters(learn))
 
 
 def test_planned_boundaries_survive(ranks):
