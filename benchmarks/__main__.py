@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-from . import faster, long_tail, noise, other_tasks, overhead, people, release, scale
+from . import faster, groups, long_tail, noise, other_tasks, overhead, people, rare, release, scale
 from .runs import RESULTS, Suite, hardware
 
 SUITES: dict[str, Suite] = {
     "long_tail": long_tail.runs,
+    "rare": rare.runs,
+    "groups": groups.runs,
     "faster": faster.runs,
     "noise": noise.runs,
     "people": people.runs,

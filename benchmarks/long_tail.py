@@ -1,36 +1,70 @@
-"""Class balance on Fashion-MNIST cut to a 100-to-1 long tail. The last three classes are the rarest."""
+"""Training sets cut to a long tail, with even test sets."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.callback.data import WeightedDL
+from fastai.losses import LabelSmoothingCrossEntropy
+from torch import Tensor
 
-from fastai_dynsample import BalanceClasses, SkipNoisy
+from fastai_dynsample import AdjustLogits, BalanceClasses, SkipNoisy
 
-from .data import fashion, long_tail
+from .data import Data, fashion, long_tail
+from .people import fine_tuned
+from .public_data import banking, cifar, cifar_table
 from .runs import Result, Run
-from .training import gathering, learner, train
+from .training import gathering, learner, scores, train
 
+MILD = "BalanceClasses(strength=0.25), AdjustLogits()"  # The strength was chosen on a validation split of Fashion-MNIST
 METHODS: dict[str, Callable[[], list[Any]]] = {
     "plain": list,
     "WeightedDL": list,
     "BalanceClasses()": lambda: [BalanceClasses()],
     "BalanceClasses(start=0.7)": lambda: [BalanceClasses(start=0.7)],
+    "AdjustLogits()": lambda: [AdjustLogits()],
+    MILD: lambda: [BalanceClasses(strength=0.25), AdjustLogits()],
     "BalanceClasses(), SkipNoisy()": lambda: [BalanceClasses(), SkipNoisy()],
+    "AdjustLogits(), SkipNoisy()": lambda: [AdjustLogits(), SkipNoisy()],
+}
+FEW = ["plain", "BalanceClasses()", "AdjustLogits()", MILD]
+TASKS: dict[str, tuple[Callable[[], Data], int, list[str]]] = {  # The data, its ratio and the methods to try
+    "Banking77": (banking, 50, list(METHODS)[:6]),
+    "CIFAR-10, ResNet-18": (partial(cifar, "clean", model="resnet18"), 50, list(METHODS)[:6]),
+    "CIFAR-10, DINOv2": (partial(cifar, "clean"), 50, list(METHODS)[:6]),
+    "Fashion-MNIST": (fashion, 100, list(METHODS)),
+    "Fashion-MNIST, smoothed": (fashion, 100, FEW),
 }
 
 
-def run(method: str, seed: int, quick: bool) -> Result:
-    data = long_tail(fashion(quick), seed)
-    weighted: dict[str, Any] = {"loader": gathering(WeightedDL), "wgts": 1 / np.bincount(data.y)[data.y]}
-    return train(
-        learner(data, seed, **(weighted if method == "WeightedDL" else {})), 4 if quick else 12, METHODS[method]()
-    )
+def scored(method: str, labels: Tensor, probabilities: Tensor, y: Tensor) -> Result:
+    """A plain model is also scored with its logits shifted afterwards, by the shares of the training `labels`."""
+    afterwards = scores(probabilities / labels.bincount(), y)["balanced_accuracy"]
+    return scores(probabilities, y) | ({"shifted_afterwards": afterwards} if method == "plain" else {})
+
+
+def run(task: str, method: str, seed: int, quick: bool) -> Result:
+    whole, ratio, _ = TASKS[task]
+    data = long_tail(fashion(quick) if quick else whole(), seed, ratio)
+    options: dict[str, Any] = {"loss_func": LabelSmoothingCrossEntropy(0.1)} if task.endswith("smoothed") else {}
+    if method == "WeightedDL":
+        options |= {"loader": gathering(WeightedDL), "wgts": 1 / np.bincount(data.y)[data.y]}
+    learn = learner(data, seed, **options)
+    return train(learn, 4 if quick else 12, METHODS[method](), score=partial(scored, method, data.y))
+
+
+def fine_tune(method: str, seed: int) -> Result:
+    table = cifar_table("reported")
+    rows, labels = long_tail(Data((torch.arange(len(table)), torch.tensor(table.clean.to_numpy())), ()), seed, 50).train
+    return scored(method, labels, *fine_tuned(table.iloc[rows.numpy()], "clean", seed, METHODS[method]()))
 
 
 def runs(quick: bool) -> Iterator[Run]:
     for seed in range(1 if quick else 3):
-        for method in METHODS:
-            yield {"method": method, "seed": seed}, partial(run, method, seed, quick)
+        for task in ["Fashion-MNIST"] if quick else TASKS:
+            for method in ["plain", "WeightedDL", MILD] if quick else TASKS[task][2]:
+                yield {"task": task, "method": method, "seed": seed}, partial(run, task, method, seed, quick)
+        for method in [] if quick else FEW:
+            yield {"task": "CIFAR-10, fine_tune", "method": method, "seed": seed}, partial(fine_tune, method, seed)

@@ -108,20 +108,25 @@ def rare(positive: str, method: str, seed: int) -> Result:
     return result | audit_figures(hidden, score, is_issue) | shares
 
 
-def fine_tune(labels: str, method: str, seed: int) -> Result:
-    """ResNet-18 at 64 pixels, from 5,000 image files. The learning rates were chosen on the tuning rows."""
+def fine_tuned(rows: pd.DataFrame, labels: str, seed: int, policies: list[Any]) -> Any:
+    """The test predictions and targets of ResNet-18 at 64 pixels. The learning rates were chosen on the tuning rows."""
     from fastai.vision.all import ImageDataLoaders, Resize, vision_learner
 
     set_seed(seed)
     test = cifar_table("test")
-    df = pd.concat([cifar_table("reported")[:5000].assign(is_valid=False), test[::50].assign(is_valid=True)])
+    df = pd.concat([rows.assign(is_valid=False), test[::50].assign(is_valid=True)])
     dls = ImageDataLoaders.from_df(
         df, cifar_folder(), fn_col="file", label_col=labels, valid_col="is_valid", item_tfms=Resize(64), num_workers=0
     )
-    learn, policies = quiet(vision_learner(dls, "resnet18.a1_in1k")), POLICIES[method]()
+    learn = quiet(vision_learner(dls, "resnet18.a1_in1k"))
     learn.model.to(memory_format=torch.channels_last)
     learn.fine_tune(3, 1e-2, lr_mult=2, cbs=policies)
-    result = scores(*learn.get_preds(dl=dls.test_dl(test, with_labels=True)))
+    return learn.get_preds(dl=dls.test_dl(test, with_labels=True))
+
+
+def fine_tune(labels: str, method: str, seed: int) -> Result:
+    policies = POLICIES[method]()
+    result = scores(*fine_tuned(cifar_table("reported")[:5000], labels, seed, policies))
     if method != "TrackSamples":
         return result
     return result | audit_figures(wrong_in(labels)[:5000], *by_label_issues(policies[0]))

@@ -76,26 +76,39 @@ def cifar_table(rows: str) -> pd.DataFrame:
 
 
 @torch.no_grad()
-def _dino(files: list[str]) -> Tensor:
-    from transformers import AutoModel
-
-    model, parts = AutoModel.from_pretrained("facebook/dinov2-small").eval(), []
+def _embedded(files: list[str], embed: Callable[[Tensor], Tensor], size: int) -> Tensor:
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    parts = []
     for start in range(0, len(files), 50):
         images = [Image.open(cifar_folder() / file).convert("RGB") for file in files[start : start + 50]]
-        pixels = np.stack([np.asarray(image.resize((98, 98), Image.Resampling.BICUBIC)) for image in images])
-        parts.append(model((torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - mean) / std).pooler_output)
+        pixels = np.stack([np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in images])
+        parts.append(embed((torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - mean) / std))
     return torch.cat(parts)
 
 
-def cifar_features(rows: str) -> Tensor:
+def _dino(files: list[str]) -> Tensor:
     """DINOv2-small's features (Oquab et al., 2024) of the images at 98 pixels."""
-    return stored(f"cifar-{rows}-dinov2", lambda: _dino(list(cifar_table(rows).file)))
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
+    return _embedded(files, lambda pixels: model(pixels).pooler_output, 98)
 
 
-def cifar(labels: str, rows: str = "reported") -> Data:
+def _resnet(files: list[str]) -> Tensor:
+    """ResNet-18's features of the images at 96 pixels."""
+    import timm
+
+    return _embedded(files, timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval(), 96)
+
+
+def cifar_features(rows: str, model: str = "dinov2") -> Tensor:
+    embed = {"dinov2": _dino, "resnet18": _resnet}[model]
+    return stored(f"cifar-{rows}-{model}", lambda: embed(list(cifar_table(rows).file)))
+
+
+def cifar(labels: str, rows: str = "reported", model: str = "dinov2") -> Data:
     def split(name: str) -> tuple[Tensor, Tensor]:
-        return cifar_features(name), torch.tensor(cifar_table(name)[labels].to_numpy())
+        return cifar_features(name, model), torch.tensor(cifar_table(name)[labels].to_numpy())
 
     return Data(split(rows), split("test"))
 
@@ -126,5 +139,17 @@ def emotions() -> Data:
         return stored(f"goemotions-{name}-minilm", lambda: _minilm(list(df.text))), torch.tensor(
             tags.to_numpy()
         ).float()
+
+    return Data(split("train"), split("test"))
+
+
+@cache
+def banking() -> Data:
+    """Banking77 (Casanueva et al., 2020), as MiniLM's features and 77 intents."""
+
+    def split(name: str) -> tuple[Tensor, Tensor]:
+        df = pd.read_csv(found("banking77") / f"{name}.csv")
+        intents = torch.tensor(pd.factorize(df.category, sort=True)[0])
+        return stored(f"banking77-{name}-minilm", lambda: _minilm(list(df.text))), intents
 
     return Data(split("train"), split("test"))

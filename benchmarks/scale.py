@@ -32,6 +32,18 @@ POLICIES: dict[str, Callable[[Any], Any]] = {
     "SkipEasy": lambda labels: dyn.SkipEasy(),
     "SkipNoisy": lambda labels: dyn.SkipNoisy(),
 }
+IMBALANCE: dict[str, Callable[[Any], Any]] = {  # A group has ten samples, scattered over the dataset
+    "AdjustLogits": lambda labels: dyn.AdjustLogits(labels=labels),
+    "EpochSize(n)": lambda labels: dyn.EpochSize(len(labels)),
+    "KeepTogether": lambda labels: dyn.KeepTogether(groups(labels)),
+    "BalanceClasses(shares=)": lambda labels: dyn.BalanceClasses(labels=labels % 2, shares={0: 0.7, 1: 0.3}),
+    "BalanceClasses(per_class=)": lambda labels: dyn.BalanceClasses(labels=labels, per_class=len(labels) // CLASSES),
+    "BalanceClasses(within=)": lambda labels: dyn.BalanceClasses(labels=labels % 3 == 0, within=groups(labels)),
+    "KeepTogether, BalanceClasses": lambda labels: [
+        dyn.KeepTogether(groups(labels)),
+        dyn.BalanceClasses(labels=labels),
+    ],
+}
 MEMORY_CASES = [  # Each policy, and whether it is given classification results as well as losses
     *((policy, False) for policy in POLICIES if policy != "SkipNoisy"),
     *((policy, True) for policy in ("SampleByLoss", "SkipEasy", "SkipNoisy")),
@@ -41,6 +53,10 @@ MEMORY_CASES = [  # Each policy, and whether it is given classification results 
 def skewed_labels(n: int) -> Any:
     shares = 100 ** -np.linspace(0, 1, CLASSES)
     return np.random.default_rng(0).choice(CLASSES, n, p=shares / shares.sum())
+
+
+def groups(labels: Any) -> Any:
+    return np.random.default_rng(1).permutation(len(labels)) // 10
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -65,7 +81,7 @@ def run_epoch(sampler: dyn.PlanSampler, classify: bool = False) -> float:
 def planning(policy: str, n: int) -> Result:
     """The median time to make an epoch's plan, once losses are known, and that of a permutation just before it."""
     sampler, rng = (
-        dyn.PlanSampler(n, BS, POLICIES[policy](skewed_labels(n)), n_epoch=8, seed=0),
+        dyn.PlanSampler(n, BS, (POLICIES | IMBALANCE)[policy](skewed_labels(n)), n_epoch=8, seed=0),
         np.random.default_rng(0),
     )
     times = []
@@ -185,7 +201,7 @@ def in_new_process(work: Callable[[int], Result], n: int) -> Result:
 
 def runs(quick: bool) -> Iterator[Run]:
     small, large = (20_000, 20_000) if quick else (10**6, 10**7)
-    for policy in POLICIES:
+    for policy in POLICIES | IMBALANCE:
         for n in sorted({small, large}):
             yield {"task": "plan", "policy": policy, "n": n}, partial(planning, policy, n)
     yield {"task": "judge", "n": large}, partial(judging, large)

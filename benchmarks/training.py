@@ -54,12 +54,12 @@ class ShiftAndFlip(nn.Module):
         return torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1), x)
 
 
-def small_cnn() -> nn.Module:
+def small_cnn(classes: int = 10) -> nn.Module:
     def block(ins: int, outs: int, size: int) -> list[nn.Module]:
         return [nn.Conv2d(ins, outs, size, 2, size // 2, bias=False), nn.BatchNorm2d(outs), nn.ReLU(inplace=True)]
 
     model = nn.Sequential(
-        ShiftAndFlip(), *block(1, 16, 5), *block(16, 32, 3), *block(32, 64, 3), nn.Flatten(), nn.Linear(1024, 10)
+        ShiftAndFlip(), *block(1, 16, 5), *block(16, 32, 3), *block(32, 64, 3), nn.Flatten(), nn.Linear(1024, classes)
     )
     return model.to(memory_format=torch.channels_last)
 
@@ -131,7 +131,13 @@ def quiet(learn: Any) -> Any:
     return learn.remove_cb(learn.progress) if hasattr(learn, "progress") else learn
 
 
-def train(learn: Any, epochs: int, cbs: Sequence[Any] = (), fine_tune: bool = False) -> Result:
+def train(
+    learn: Any,
+    epochs: int,
+    cbs: Sequence[Any] = (),
+    fine_tune: bool = False,
+    score: Callable[[Tensor, Tensor], Result] | None = None,
+) -> Result:
     """Fit, validating after each epoch as a user would. The time is that of the whole call."""
     count, wall, cpu = CountRows(), time.perf_counter(), time.process_time()
     if fine_tune:
@@ -140,7 +146,7 @@ def train(learn: Any, epochs: int, cbs: Sequence[Any] = (), fine_tune: bool = Fa
         learn.fit_one_cycle(epochs, LR, cbs=[*cbs, count])
     result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
     result |= {"passes": count.rows / len(learn.dls.train_ds), "test_loss": float(learn.final_record[1])}
-    return result | scores(*learn.get_preds())
+    return result | (score or scores)(*learn.get_preds())
 
 
 def scores(preds: Tensor, y: Tensor) -> Result:
