@@ -45,7 +45,7 @@ def recordings() -> tuple[pd.DataFrame, list[str]]:
 def wholeness(batches: list[list[int]], patients: Any) -> Result:
     sizes = np.bincount(patients)
     held = [np.bincount(patients[np.unique(batch)], minlength=len(sizes)) for batch in batches]
-    split = sum(((count > 0) & (count < sizes)).any() for count in held)
+    split = sum(bool(((count > 0) & (count < sizes)).any()) for count in held)
     return {"batches": len(batches), "split_batches": split, "widest": max(map(len, batches))}
 
 
@@ -55,8 +55,8 @@ def with_a_learner(company: str, together: bool, seed: int) -> Result:
     valid = np.flatnonzero(df.patient % 7 == 0).tolist()
     dls = TabularDataLoaders.from_df(df, ".", [Normalize], [], voice, "severe", CategoryBlock(), valid, bs=BS)
     batches: list[list[int]] = []
-    note = Callback(after_loss=lambda cb: cb.training and batches.append(cb.learn.sample_idx.tolist()))
-    policies = [*COMPANY[company](), dyn.KeepTogether("patient") if together else dyn.TrackSamples()]
+    note = Callback(before_backward=lambda cb: batches.append(cb.learn.sample_idx.tolist()))
+    policies: list[Any] = [*COMPANY[company](), dyn.KeepTogether("patient") if together else dyn.TrackSamples()]
     quiet(tabular_learner(dls)).fit_one_cycle(EPOCHS, LR, cbs=[*policies, note])
     passes = policies[-1].stats.seen.sum() / len(dls.train_ds)
     return wholeness(batches, dls.train_ds.items.patient.to_numpy()) | {"passes": passes}

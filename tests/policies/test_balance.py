@@ -137,10 +137,11 @@ def test_each_stratum_is_balanced_as_it_would_be_alone(kwargs, tags):
 
 def test_within_a_column_of_a_table():
     df = pd.DataFrame({"x": np.arange(120.0), "site": SITES, "y": np.array(list("pqr"))[LABELS]})
-    dls = TabularDataLoaders.from_df(df, ".", [Categorify], ["site"], ["x"], "y", valid_idx=[1, 2], bs=10, device="cpu")
+    dls = TabularDataLoaders.from_df(df, ".", [Categorify], ["site"], ["x"], "y", valid_idx=[1, 2], bs=3, device="cpu")
     quiet(tabular_learner(dls, layers=[4])).fit(1, cbs=(balance := BalanceClasses("under", within="site")))
     rows = df.loc[dls.train_ds.items.index]
-    assert rows.assign(seen=balance.stats.seen).groupby(["site", "y"]).seen.sum().tolist() == [3] * 3 + [7] * 3
+    seen = rows.assign(seen=balance.stats.seen).groupby(["site", "y"]).seen.sum().unstack()
+    assert seen.eq(pd.crosstab(rows.site, rows.y).min(axis=1), axis=0).all(axis=None) and seen.p.nunique() == 2
 
 
 def test_a_stratum_that_lacks_a_class_is_named_and_balanced_without_it():
