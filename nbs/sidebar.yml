@@ -13,9 +13,12 @@ website:
           - howto/metric_learning.ipynb
           - howto/bins.ipynb
           - howto/imbalance.ipynb
+          - howto/sites.ipynb
+          - howto/sources.ipynb
           - howto/train_faster.ipynb
           - howto/wrong_labels.ipynb
           - howto/own_policy.ipynb
+          - howto/worst_group.ipynb
       - section: Reference
         contents:
           - reference.ipynb

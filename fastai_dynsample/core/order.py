@@ -64,9 +64,10 @@ def starts_of(sizes: Array) -> Array:
 
 def ranges(starts: Array | int, sizes: Array) -> Array:
     "The runs `start, start + 1, ...` of the given sizes, end to end."
-    result: Array = np.repeat(starts - starts_of(sizes), sizes)
-    result += np.arange(len(result))
-    return result
+    firsts, filled = starts_of(sizes), sizes > 0
+    steps = np.ones(sizes.sum(), np.int64)  # Their running sum is the result, so it takes only one large array
+    steps[firsts[filled]] += np.diff((starts - firsts)[filled], prepend=1)
+    return np.cumsum(steps, out=steps)
 
 
 def rank_share(values: Array) -> Array:

@@ -94,7 +94,7 @@ def _hard_targets(found: Classes | Tags, are_given: bool, ctx: Context) -> Membe
 class AdjustLogits(SamplePolicy):
     "Shifts the logits in the training loss, so that the model's own outputs suit `prior`."
 
-    uses_losses, state_attrs = False, ()
+    uses_losses, state_attrs, sole_jobs = False, (), ("set the class shares that the model's outputs suit",)
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ def _sole_jobs(policy: Policy) -> list[str]:
         "set how often each sample is drawn": rates,
         "set the epoch's size": has_hook(policy, "resize_epoch") and not rates,  # A rate's budget is a share of that
     }
-    return [job for job, does_it in jobs.items() if does_it]
+    return [*(job for job, does_it in jobs.items() if does_it), *type(policy).sole_jobs]
 
 
 def sort_key(policy: Policy) -> tuple[str, str]:

@@ -71,6 +71,7 @@ class Policy:
     uses_outputs = True
     state_attrs: tuple[str, ...] | None = None
     plans_are_pure = False
+    sole_jobs: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -5,6 +5,7 @@ import pytest
 from support import N, fit, make_learner
 
 from fastai_dynsample import (
+    AdjustLogits,
     BalanceClasses,
     BatchByBin,
     CycleClasses,
@@ -87,6 +88,7 @@ def test_the_order_of_the_list_changes_nothing():
     (lambda **k: KeepTogether(np.arange(N) // 2, **k), lambda **k: BatchByBin(sizes=[N], **k)),
     (lambda **k: KeepTogether(np.arange(N) // 2, **k), lambda **k: CycleClasses(2, 2, **k)),
     (lambda **k: KeepTogether(np.arange(N) // 2, **k),) * 2, (lambda **k: EpochSize(9, **k),) * 2,
+    (AdjustLogits, lambda **k: AdjustLogits("natural", **k)),
 ])  # fmt: skip
 def test_pairs_with_no_meaning_are_refused_unless_apart(first, second):
     learn, pair = make_learner(), [first(end=0.8), second(start=0.5)]
