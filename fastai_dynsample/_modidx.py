@@ -122,6 +122,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'fastai_dynsample/core/labels.py'),
                                               'fastai_dynsample.core.labels.binned': ( 'core/labels.html#binned',
                                                                                        'fastai_dynsample/core/labels.py'),
+                                              'fastai_dynsample.core.labels.check_spelling': ( 'core/labels.html#check_spelling',
+                                                                                               'fastai_dynsample/core/labels.py'),
                                               'fastai_dynsample.core.labels.class_names': ( 'core/labels.html#class_names',
                                                                                             'fastai_dynsample/core/labels.py')},
             'fastai_dynsample.core.noise': { 'fastai_dynsample.core.noise._fairness': ( 'core/noise.html#_fairness',

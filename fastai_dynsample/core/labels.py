@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/labels.ipynb #d2d01f61
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,25 @@ def as_keys(name: str, values: Any, pool: Array, vocab: list[Any] | None = None)
     codes[pool if len(pool) < n else slice(None)] = found
     names = uniques.tolist() if vocab is None else [vocab[int(code)] for code in uniques]
     return Classes(codes, names, np.bincount(found), _sorted_ranks(name, uniques))
+
+
+def check_spelling(name: str, groups: Classes, pool: Array) -> Classes:
+    "`groups`, unless blank cells make one. Warns if two names look like one that was typed in two ways."
+    names = pd.DataFrame(groups.names)  # A column for each that the names are made of
+    if not (texts := [column for column in names if isinstance(names[column][0], str)]):
+        return groups
+    for column in texts:
+        names[column] = names[column].str.normalize("NFKC").str.strip().str.casefold()
+    is_blank = (names[texts] == "").any(axis=1).to_numpy()
+    _refuse_missing(name, is_blank[pick(groups.codes, pool)], pool, len(groups.codes))
+    if len(again := np.flatnonzero(names.duplicated())):
+        first = int((names == names.iloc[again[0]]).all(axis=1).argmax())
+        warnings.warn(
+            f"`{name}` has {groups.names[first]!r} and {groups.names[again[0]]!r}, which differ only in case, outer "
+            f"spaces or Unicode form ({len(again)} such in all). They count as two. If they are one, spell them alike.",
+            stacklevel=2,
+        )
+    return groups
 
 
 def as_labels(name: str, values: Any, pool: Array, vocab: list[Any] | None = None) -> Classes | Tags:

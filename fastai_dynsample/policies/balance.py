@@ -18,7 +18,7 @@ import pandas as pd
 from fastai_dynsample.core import quotas
 from fastai_dynsample.core.cells import Cells, gaps
 from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some, whole
-from fastai_dynsample.core.labels import Classes, Tags
+from fastai_dynsample.core.labels import Classes, Tags, check_spelling
 from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.context import Context
@@ -99,7 +99,7 @@ class BalanceClasses(TakesTurns):
                 "`shares` and `per_class` need one class a sample, but `labels` has several or none. Use `ratio`, or "
                 "pass classes as `labels=`."
             )
-        strata = None if self.within is None else ctx.groups(self.within, "within")
+        strata = None if self.within is None else check_spelling("within", ctx.groups(self.within, "within"), ctx.pool)
         if strata is not None and (lacking := gaps(found, strata, ctx.pool)):
             warnings.warn(
                 f"Some strata of `within` lack a class, and are balanced among the classes that they have: {lacking}.",

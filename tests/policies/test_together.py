@@ -123,6 +123,7 @@ def test_groups_in_any_form_give_one_plan_and_only_the_split_counts():
 @pytest.mark.parametrize("groups, message", [
     (["ann"] * 9 + ["bob"] * 11 + list(map(str, range(76))), "Group 'bob' has 11 samples.*Raise `bs` to 11.*2 in all"),
     ([*GROUPS[:-1], None], "`groups` has missing values.*95"),
+    ([*map(str, GROUPS[:-2]), "", " "], "`groups` has missing values.*94, 95"),
     (GROUPS[:-1], "`groups` has 95 values"),
 ])  # fmt: skip
 def test_bad_groups_are_refused_by_the_first_batch(groups, message):
@@ -130,3 +131,13 @@ def test_bad_groups_are_refused_by_the_first_batch(groups, message):
     with pytest.raises(ValueError, match=message):
         learn.fit(2, cbs=KeepTogether(groups, start=0.5))
     assert learn.train_iter == 0
+
+
+@pytest.mark.parametrize("typed", ["Zoë ", "ZOË", "Zoe\u0308"])
+@pytest.mark.parametrize("make", [
+    KeepTogether, lambda names: KeepTogether(pd.DataFrame({"site": 1, "name": names})),
+    lambda names: BalanceClasses(labels=[0, 1] * 3, within=names),
+])  # fmt: skip
+def test_a_name_typed_in_two_ways_is_pointed_out(make, typed):
+    with pytest.warns(UserWarning, match=f"'Zoë'.* and .*'{typed}'.*1 such"):
+        PlanSampler(6, 4, make(["Al", "Al", "Zoë", "Zoë", typed, typed]))
