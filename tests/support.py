@@ -217,7 +217,7 @@ POLICIES = {
     "together": lambda n=N, **kw: [dyn.KeepTogether(np.arange(n) * 2 // 5, **kw)],
     "imbalance": lambda n=N, **kw: [
         dyn.BalanceClasses(within=np.arange(n) * 2 // n, shares={0: 2, 1: 1, 2: 1}, strength=0.9, **kw),
-        dyn.AdjustLogits("natural", **kw),
+        dyn.AdjustLogits(strength=0.5, **kw),
         dyn.EpochSize(n - 8, **kw),
     ],
     "custom": lambda n=N, **kw: [Alternate(**kw)],

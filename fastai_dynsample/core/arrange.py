@@ -76,10 +76,10 @@ def spread(drawn: Array, quotas: Array, bs: int, rng: np.random.Generator) -> Ar
 
 # %% ../../nbs/core/arrange.ipynb #705c299a
 def spread_by_batch(drawn: Array, quotas: Array, layout: Layout, rng: np.random.Generator) -> Array:
-    "As `spread`, but every full batch has each class's share, rounded up or down."
+    "As `spread`, but every full batch has the share of each class, and of any run of classes, rounded up or down."
     bs, classes = layout.bs, np.arange(len(quotas), dtype=np.min_scalar_type(len(quotas)))
     full = len(drawn) // layout.step * layout.world
-    last = round_shares(quotas, len(drawn) - full * bs, rng, by_lot=len(quotas) > bs)
+    last = round_shares(quotas, len(drawn) - full * bs, rng, by_lot=True)
     batches = np.repeat(classes, quotas - last).reshape(bs, full).T[rng.permutation(full)]
     rest = np.repeat(classes, last)[spread(np.arange(last.sum()), last, bs, rng)]
     result = np.empty_like(drawn)

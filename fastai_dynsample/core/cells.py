@@ -28,6 +28,11 @@ def _by_rarest_tag(tags: Tags, strata: Array, pool: Array) -> tuple[Classes, Arr
     return as_keys("labels", rarest, pool), commonest
 
 
+def _pairs(found: Classes | Tags, pool: Array) -> tuple[Array, Array]:
+    "A sample and a label, for each label of each sample."
+    return (found.idx, found.codes) if isinstance(found, Tags) else (pool, pick(found.codes, pool))
+
+
 def _as_classes(codes: Array, names: Any, pool: Array, n: int) -> Classes:
     "`codes`, which follow `pool`, as classes that are in sorted order."
     by_idx = np.zeros(n, np.int32)
@@ -37,7 +42,7 @@ def _as_classes(codes: Array, names: Any, pool: Array, n: int) -> Classes:
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    "Each sample's cell, and what each cell is. The cells of a stratum are neighbours."
+    "Each sample's cell, and what each cell is. The cells of a class are neighbours, so rounding keeps its total."
 
     classes: Classes  # With strata, a cell's name is a pair of its stratum and its class
     strata: Array  # Each cell's stratum
@@ -50,17 +55,16 @@ class Cells:
             classes, commonest = _by_rarest_tag(found, np.zeros(n, np.int32) if strata is None else strata.codes, pool)
             cells = cls.of(classes, strata, pool, n)
             return replace(cells, labels=np.array(classes.names)[cells.labels], commonest=commonest[cells.strata])
-        count = len(found.names)
         if strata is None:
-            return cls(found, np.zeros(count, np.int64), np.arange(count))
-        keys = pick(strata.codes, pool).astype(np.int64) * count + pick(found.codes, pool)
+            return cls(found, np.zeros(len(found.names), np.int64), np.arange(len(found.names)))
+        keys = pick(found.codes, pool).astype(np.int64) * len(strata.names) + pick(strata.codes, pool)
         codes, keys = pd.factorize(keys, sort=True)
-        parts = np.divmod(keys, count)
+        parts = np.divmod(keys, len(strata.names))[::-1]
         levels = [pd.Index(side.names, tupleize_cols=False) for side in (strata, found)]
         return cls(_as_classes(codes, pd.MultiIndex(levels, parts, verify_integrity=False), pool, n), *parts)
 
-    def by_group(self, groups: Classes, pool: Array) -> tuple["Cells", list[Any]]:
-        "The cells when all samples of a group are in the rarest cell among them, and the names of those left empty."
+    def by_group(self, groups: Classes, pool: Array) -> "Cells":
+        "The cells when all samples of a group are in the rarest cell among them."
         classes, group_codes = self.classes, pick(groups.codes, pool)
         rarest_first = np.argsort(classes.sizes if self.commonest is None else self.labels, kind="stable")
         least = np.full(len(groups.sizes), len(rarest_first))
@@ -69,7 +73,13 @@ class Cells:
         names = pd.Index(classes.names, tupleize_cols=False) if isinstance(classes.names, list) else classes.names
         commonest = None if self.commonest is None else self.commonest[kept]
         regrouped = _as_classes(codes, names[kept], pool, len(classes.codes))
-        return Cells(regrouped, self.strata[kept], self.labels[kept], commonest), names.delete(kept).tolist()
+        return Cells(regrouped, self.strata[kept], self.labels[kept], commonest)
+
+    def rates(self, counts: Array, found: Classes | Tags, pool: Array) -> Array:
+        "The mean visits to a sample of each class or tag, if the cells get `counts` draws."
+        idx, codes = _pairs(found, pool)
+        visits = (counts / self.classes.sizes)[self.classes.codes[idx]]
+        return np.asarray(np.bincount(codes, visits) / np.bincount(codes))
 
 
 _MOST_NAMED = 5
@@ -77,7 +87,7 @@ _MOST_NAMED = 5
 
 def gaps(found: Classes | Tags, strata: Classes, pool: Array) -> str:
     "Which strata lack which classes, in words. Empty if none does."
-    idx, codes = (found.idx, found.codes) if isinstance(found, Tags) else (pool, pick(found.codes, pool))
+    idx, codes = _pairs(found, pool)
     count = len(found.names)
     stratum, label = np.divmod(pd.unique(strata.codes[idx].astype(np.int64) * count + codes), count)
     lacking = np.flatnonzero(np.bincount(stratum, minlength=len(strata.names)) < count)

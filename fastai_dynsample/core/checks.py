@@ -68,9 +68,9 @@ def some(names: Sequence[Any], most: int = 12) -> str:
 
 
 def for_classes(name: str, given: dict[Any, float], classes: Sequence[Any], others: Sequence[Any] = ()) -> Array:
-    "The number that `given` has for each of `classes`. It may also name `others`."
+    "The number that `given` has for each of `classes`. It may also name `others`, and give 0 to anything."
     known = {*classes, *others}
-    if unknown := [key for key in given if key not in known]:
+    if unknown := [key for key, amount in given.items() if amount and key not in known]:
         raise ValueError(f"`{name}` names {some(unknown)}, but the classes of the training data are {some(classes)}.")
     if missing := [key for key in classes if key not in given]:
         raise ValueError(f"`{name}` leaves out {some(missing)}. Give every class of the training data a number.")

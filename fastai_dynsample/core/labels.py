@@ -81,13 +81,21 @@ def as_keys(name: str, values: Any, pool: Array, vocab: list[Any] | None = None)
     _refuse_missing(name, found < 0, pool, n)
     codes = np.zeros(n, np.int32)
     codes[pool if len(pool) < n else slice(None)] = found
+    uniques = pd.Index(uniques) if uniques.dtype.kind in "mM" else uniques  # NumPy lists nanoseconds as integers
     names = uniques.tolist() if vocab is None else [vocab[int(code)] for code in uniques]
     return Classes(codes, names, np.bincount(found), _sorted_ranks(name, uniques))
 
 
-def check_spelling(name: str, groups: Classes, pool: Array) -> Classes:
-    "`groups`, unless blank cells make one. Warns if two names look like one that was typed in two ways."
+def check_names(name: str, groups: Classes, pool: Array) -> Classes:
+    "`groups`, unless blank cells make one. Warns if names look merged by rounding, or like one typed in two ways."
     names = pd.DataFrame(groups.names)  # A column for each that the names are made of
+    floats = names.select_dtypes(float).to_numpy()
+    if len(large := floats[abs(floats) > 2**24]) and (large == large.astype(np.float32)).all():
+        warnings.warn(
+            f"`{name}` has floats such as {large[0]:.0f}, which are too large for single precision to tell apart. "
+            "fastai's tables store floats that way, so different ones may have merged. Make them integers or text.",
+            stacklevel=2,
+        )
     if not (texts := [column for column in names if isinstance(names[column][0], str)]):
         return groups
     for column in texts:

@@ -27,6 +27,28 @@ class Memberships:
         each = weights if self.idx is None else weights[self.idx]
         return np.bincount(self.outputs, each if self.parts is None else each * self.parts, self.count)
 
+    def differ(self, idx: Array, target: Array) -> Array:
+        "Which of the samples `idx` are plainly not as the rows of `target` say. Soft targets are not judged."
+        rows = target.reshape(len(idx), -1).astype(np.float64)
+        if rows.shape[1] == 1 and self.idx is None and not (rows % 1).any():
+            return np.asarray((rows[:, 0] != self.outputs[idx]) & (self.parts is None or self.parts[idx]))
+        is_soft = self.parts is not None or not np.isin(rows, (0, 1)).all()
+        if is_soft or rows.shape[1] < max(2, self.count):
+            return np.zeros(len(idx), bool)
+        samples, places = np.unique(idx, return_inverse=True)
+        entries = samples if self.idx is None else np.flatnonzero(np.isin(self.idx, samples))
+        hot = np.zeros((len(samples), rows.shape[1]))
+        hot[np.searchsorted(samples, entries if self.idx is None else self.idx[entries]), self.outputs[entries]] = 1
+        return np.asarray((hot[places] != rows).any(axis=1))
+
+    def determine(self, codes: Array, pool: Array) -> bool:
+        "Do all samples of a class have the same one of `codes`? True for tags and soft targets."
+        if self.idx is not None:
+            return True
+        by_output = np.zeros(self.count, codes.dtype)
+        by_output[self.outputs[pool]] = codes[pool]
+        return bool((by_output[self.outputs[pool]] == codes[pool]).all())
+
 
 def log_shares(totals: Array, whole: float, least: float, multi_label: bool) -> Array:
     "The log of each class's share of the `whole`, or the log odds of each tag. What is absent counts as `least`."

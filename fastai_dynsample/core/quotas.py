@@ -38,31 +38,39 @@ def round_shares(shares: Array, total: int, rng: np.random.Generator, by_lot: bo
     return np.asarray(np.diff((edges + offset).astype(np.int64), prepend=0))
 
 
+def may_round_first(exact: Array, size: int) -> bool:
+    "Can `exact` be rounded before it is scaled to `size`? That must not magnify the rounding, or starve a class."
+    total = round(exact.sum())
+    return bool((size <= total or not (exact % 1).any()) and size * exact[exact > 0].min(initial=total) >= total)
+
+
 def trim(quotas: Array, total: int, spare: Array, rng: np.random.Generator) -> Array:
     "`quotas` cut to `total`: first out of what each class can `spare`, then in proportion."
     quotas = quotas - apportion(spare, int(min(quotas.sum() - total, spare.sum())), rng)
     return apportion(quotas, total, rng)
 
 # %% ../../nbs/core/quotas.ipynb #aaed9e58
-def _over_stratum(reduce: np.ufunc, values: Array, strata: Array | None) -> Array:
-    "For each class: the sum, the least or the most of `values` in its stratum."
-    starts = np.zeros(1, np.int64) if strata is None else np.flatnonzero(np.diff(strata, prepend=-1))
-    return np.repeat(reduce.reduceat(values, starts), np.diff(starts, append=len(values)))
+def over_stratum(reduce: np.ufunc, values: Array, strata: Array | None) -> Array:
+    "For each class: the sum (`np.add`), the least (`np.fmin`) or the most (`np.fmax`) of `values` in its stratum."
+    strata = np.zeros(len(values), np.int64) if strata is None else strata
+    result = np.full(strata.max() + 1, 0 if reduce is np.add else np.nan, np.float64)
+    reduce.at(result, strata, values.astype(np.float64))
+    return np.asarray(result[strata])
 
 
 def balanced_sizes(sizes: Array, mode: str, ratio: float, strata: Array | None = None) -> Array:
     "The sizes nearest to `sizes` in which the largest class is at most `ratio` times the smallest."
     if mode == "under":
-        return np.asarray(np.minimum(sizes, np.floor(_over_stratum(np.minimum, sizes, strata) * ratio + 1e-9)))
-    largest, total = _over_stratum(np.maximum, sizes, strata), _over_stratum(np.add, sizes, strata)
+        return np.asarray(np.minimum(sizes, np.floor(over_stratum(np.fmin, sizes, strata) * ratio + 1e-9)))
+    largest, total = over_stratum(np.fmax, sizes, strata), over_stratum(np.add, sizes, strata)
     if mode == "over":
         return np.asarray(np.maximum(sizes, np.ceil(largest / ratio - 1e-9)))
     if ratio == 1:
-        return np.asarray(total / _over_stratum(np.add, np.ones(len(sizes)), strata))
+        return np.asarray(total / over_stratum(np.add, np.ones(len(sizes)), strata))
     low, high = np.zeros(len(sizes)), largest.astype(np.float64)
     for _ in range(64):  # Bisect for the floor at which the stratum keeps its size
         middle = (low + high) / 2
-        is_short = _over_stratum(np.add, np.clip(sizes, middle, middle * ratio), strata) < total
+        is_short = over_stratum(np.add, np.clip(sizes, middle, middle * ratio), strata) < total
         low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
     return np.asarray(np.clip(sizes, high, high * ratio))
 
@@ -71,9 +79,9 @@ def shared_sizes(sizes: Array, shares: Array, mode: str, strata: Array) -> Array
     "Sizes in proportion to `shares`: with no repeats ('under'), with every sample ('over'), or with the same total."
     has_share = shares > 0
     if mode == "both":
-        unit = _over_stratum(np.add, sizes, strata) / np.where(has_share, _over_stratum(np.add, shares, strata), np.nan)
+        unit = over_stratum(np.add, sizes, strata) / np.where(has_share, over_stratum(np.add, shares, strata), np.nan)
     else:
-        unit = _over_stratum(
+        unit = over_stratum(
             np.fmin if mode == "under" else np.fmax, sizes / np.where(has_share, shares, np.nan), strata
         )
     return np.where(has_share, unit * shares, 0)
@@ -90,7 +98,7 @@ def repeat_sizes(sizes: Array, frequencies: Array, commonest: Array, mode: str, 
     "Sizes for groups of multi-label samples, by the repeat factor of the label that each group is named for."
     factors = np.sqrt(np.maximum(1, commonest / ratio / frequencies))
     if mode == "both":
-        unit = _over_stratum(np.add, sizes * factors, strata) / _over_stratum(np.add, sizes, strata)
+        unit = over_stratum(np.add, sizes * factors, strata) / over_stratum(np.add, sizes, strata)
     else:
-        unit = _over_stratum(np.maximum, factors, strata) if mode == "under" else np.ones(len(sizes))
+        unit = over_stratum(np.fmax, factors, strata) if mode == "under" else np.ones(len(sizes))
     return np.asarray(sizes * factors / unit)

@@ -44,7 +44,7 @@ def _check_loss(ctx: Context) -> None:
         )
 
 
-def _soft_targets(values: Array, ctx: Context) -> Memberships | None:
+def _soft_targets(values: Array, for_sigmoids: bool, ctx: Context) -> Memberships | None:
     "The targets, if they are probabilities. Other fractions are refused."
     if values.dtype.kind != "f" or values.ndim > 2:
         return None
@@ -52,10 +52,10 @@ def _soft_targets(values: Array, ctx: Context) -> Memberships | None:
     if not (rows % 1 > 0).any():
         return None
     adds_up = rows.shape[1] > 1 and np.allclose(rows.sum(1), 1, atol=0.02)
-    if not (rows.min() >= 0 and rows.max() <= 1 and (adds_up or ctx.loss.takes == "sigmoid")):
+    if not (rows.min() >= 0 and rows.max() <= 1 and (adds_up or for_sigmoids)):
         raise ValueError(
             f"{_NEEDS_CLASSES}, but the targets are real numbers such as {rows[rows % 1 > 0][0]:g}. To even out a "
-            "regression's targets, use BalanceClasses."
+            "regression's targets, use BalanceClasses. If they are probabilities for sigmoids, pass `multi_label=True`."
         )
     rows = np.hstack([1 - rows, rows]) if rows.shape[1] == 1 else rows
     row, outputs = np.nonzero(rows)
@@ -90,6 +90,13 @@ def _hard_targets(found: Classes | Tags, are_given: bool, ctx: Context) -> Membe
     count, parts = max(outputs.max() + 1, len(ctx.vocab or ())), None if counted.all() else counted[found.codes]
     return Memberships(outputs[found.codes], count, found.idx if isinstance(found, Tags) else None, parts)
 
+
+def _pull(ctx: Context) -> Array:
+    "How much each sample counts in the epoch. Whole groups make steps of unlike sizes, and each step takes a mean."
+    sizes = None if ctx.whole_groups is None else ctx.step_sizes
+    visits = np.bincount(ctx.drawn, None if sizes is None else np.repeat(sizes.mean() / sizes, sizes), ctx.n)
+    return np.asarray(visits * (1.0 if ctx.weights is None else ctx.weights))
+
 # %% ../../nbs/policies/adjust.ipynb #5cd072d7
 class AdjustLogits(SamplePolicy):
     "Shifts the logits in the training loss, so that the model's own outputs suit `prior`."
@@ -122,6 +129,7 @@ class AdjustLogits(SamplePolicy):
         ctx.require("drawn")
         _check_loss(ctx)
         self._read_targets(ctx)
+        self._knows_the_loss = ctx.loss.takes is not None
         size, is_multi = len(ctx.pool), self._is_multi_label
         totals = self._targets.totals(ctx.allowed)
         self._known = (totals > 0) & ((totals < size) | (not is_multi))  # The other outputs are not shifted
@@ -137,15 +145,14 @@ class AdjustLogits(SamplePolicy):
         are_given = self.labels is not None
         values = ctx.values(self.labels, "labels") if are_given else ctx.labels
         is_rows = values.size > len(values) or isinstance(values[ctx.pool[0]], tuple)
-        if (soft := _soft_targets(values, ctx)) is not None:
+        for_sigmoids = ctx.loss.takes == "sigmoid" if self.multi_label is None else self.multi_label
+        if (soft := _soft_targets(values, for_sigmoids, ctx)) is not None:
             self._targets, has_tags = soft, False
         else:
             found = as_labels("labels", values, ctx.pool)
             self._targets, has_tags = _hard_targets(found, are_given, ctx), isinstance(found, Tags)
-        if self.multi_label is not None:
-            self._is_multi_label = self.multi_label
-        elif ctx.loss.takes is not None:
-            self._is_multi_label = ctx.loss.takes == "sigmoid" and (is_rows or self._targets.count > 2)
+        if self.multi_label is not None or ctx.loss.takes is not None:  # One sigmoid stands for two classes
+            self._is_multi_label = for_sigmoids and (is_rows or self._targets.count > 2)
         elif is_rows and not has_tags:
             raise ValueError(
                 "Each target is a row that adds up to 1, which suits a softmax and also a sigmoid for each output. "
@@ -153,6 +160,18 @@ class AdjustLogits(SamplePolicy):
             )
         else:
             self._is_multi_label = has_tags
+
+    def check_first_batch(self, idx: Array, target: Array) -> None:
+        if (differ := self._targets.differ(idx, target)).any():
+            at = int(differ.argmax())
+            message = (
+                f"The loss gets the target {target[at].tolist()} for idx {idx[at]}, but AdjustLogits has another label "
+                "for it, so it would shift the wrong outputs. Pass `labels=` with the classes, or the columns of "
+                "tags, numbered as the model's outputs are."
+            )
+            if self._knows_the_loss:
+                raise ValueError(message)
+            warnings.warn(f"{message} If the loss function renumbers its targets, ignore this.", stacklevel=2)
 
     def _log_prior(self, ctx: Context) -> Array:
         "For the known outputs: the log of each class's share in `prior`, or the log odds of each tag."
@@ -167,13 +186,18 @@ class AdjustLogits(SamplePolicy):
         return log_shares(shares, 1, 0, self._is_multi_label)
 
     def shift_logits(self, ctx: Context) -> Any:
-        weights = np.bincount(ctx.drawn, minlength=ctx.n) * (1.0 if ctx.weights is None else ctx.weights)
+        weights = _pull(ctx)
         totals, whole = self._targets.totals(weights), float(weights.sum())
         if not totals.any():
             return None
         planned = log_shares(totals, whole, 0.5 * whole / len(ctx.drawn), self._is_multi_label)  # Half a visit
         shift = np.zeros(len(totals))
         shift[self._known] = planned[self._known] - self._wanted
+        self._warn_of_limits(shift, ctx)
+        values = np.stack([np.zeros(len(shift)), shift], 1) if self._is_multi_label else shift
+        return dict(enumerate(values.tolist())) if ctx.vocab is None else values
+
+    def _warn_of_limits(self, shift: Array, ctx: Context) -> None:
         if ctx.loss.smoothing and np.ptp(shift) > smoothing_limit(ctx.loss.smoothing, len(shift)) - 1:
             warnings.warn(
                 f"Label smoothing of {ctx.loss.smoothing:g} gives every class some probability, and this shift of the "
@@ -181,4 +205,11 @@ class AdjustLogits(SamplePolicy):
                 "epoch's class shares nearer to `prior` with BalanceClasses.",
                 stacklevel=2,
             )
-        return dict(enumerate(shift.tolist())) if ctx.vocab is None else shift
+        cells = ctx.quotas and ctx.quotas.classes
+        if self.prior == "natural" and cells and not self._targets.determine(cells.codes, ctx.pool):
+            warnings.warn(
+                "The samples are balanced by more than their class: by strata, sources or groups. AdjustLogits shifts "
+                "all samples alike, so the probabilities can be wrong inside each of those. For true ones, balance by "
+                "class alone.",
+                stacklevel=2,
+            )

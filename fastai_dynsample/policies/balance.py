@@ -8,6 +8,7 @@ __all__ = ['BalanceClasses']
 # %% ../../nbs/policies/balance.ipynb #655addc8
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -17,11 +18,23 @@ import pandas as pd
 
 from fastai_dynsample.core import quotas
 from fastai_dynsample.core.cells import Cells, gaps
-from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some, whole
-from fastai_dynsample.core.labels import Classes, Tags, check_spelling
+from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, whole
+from fastai_dynsample.core.labels import Classes, Tags, check_names
 from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.context import Context
+
+# %% ../../nbs/policies/balance.ipynb #37d9f948
+_MOST_MISSED = 0.25  # Whole groups may move a class's share by this much of it without a warning
+
+
+@dataclass(frozen=True, eq=False)
+class _Goal:
+    "Each cell's size in a fully balanced epoch."
+
+    cells: Cells
+    sizes: Array
+    groups: Classes | None = None  # The groups that the cells keep whole
 
 # %% ../../nbs/policies/balance.ipynb #aa386abe
 class BalanceClasses(TakesTurns):
@@ -69,14 +82,12 @@ class BalanceClasses(TakesTurns):
         if self._latest is None:
             return None
         (cells, counts), found = self._latest, self._found
-        if isinstance(found, Tags):
-            visits = (counts / cells.classes.sizes)[cells.classes.codes[found.idx]]
-            return pd.Series(np.bincount(found.codes, visits) / np.bincount(found.codes), found.names, name="rate")
-        drawn, sizes = (
-            pd.Series(np.bincount(cells.labels, part, len(found.names)), found.names)
-            for part in (counts, cells.classes.sizes)
-        )
-        return (drawn / sizes).rename("rate").iloc[np.argsort(found.ranks)]
+        rates = pd.Series(cells.rates(counts, found, self._pool), found.names, name="rate")
+        return rates if isinstance(found, Tags) else rates.iloc[np.argsort(found.ranks)]
+
+    @property
+    def _pool(self) -> Array:
+        return np.arange(self._by_sample.cells.classes.sizes.sum()) if self._split is None else self._split
 
     def _strength_at(self, epoch: int, n_epoch: int | None) -> float:
         if not callable(self.strength):
@@ -88,7 +99,8 @@ class BalanceClasses(TakesTurns):
     def prepare_plans(self, ctx: Context) -> None:
         for epoch in filter(ctx.acts_in, range(ctx.n_epoch or 1)):
             self._strength_at(epoch, ctx.n_epoch)
-        found = self._found = ctx.classes(self.labels, bin_floats=True)
+        names_classes = isinstance(self.shares or self.per_class, dict)
+        found = self._found = ctx.classes(self.labels, bin_floats=not names_classes)
         if len(found.names) < 2:
             raise ValueError(
                 f"BalanceClasses needs at least two classes, but `labels` has only {found.names}. Check the labels "
@@ -99,7 +111,7 @@ class BalanceClasses(TakesTurns):
                 "`shares` and `per_class` need one class a sample, but `labels` has several or none. Use `ratio`, or "
                 "pass classes as `labels=`."
             )
-        strata = None if self.within is None else check_spelling("within", ctx.groups(self.within, "within"), ctx.pool)
+        strata = None if self.within is None else check_names("within", ctx.groups(self.within, "within"), ctx.pool)
         if strata is not None and (lacking := gaps(found, strata, ctx.pool)):
             warnings.warn(
                 f"Some strata of `within` lack a class, and are balanced among the classes that they have: {lacking}.",
@@ -107,12 +119,10 @@ class BalanceClasses(TakesTurns):
             )
         cells = Cells.of(found, strata, ctx.pool, ctx.n)
         self._split = None if len(ctx.pool) == ctx.n else ctx.pool
-        self._by_sample = cells, self._goal(cells)
-        self._by_group: tuple[Classes, Cells, Array] | None = None
+        self._by_sample = self._by_group = _Goal(cells, self._goal_sizes(cells))
         self._latest = cells, cells.classes.sizes
 
-    def _goal(self, cells: Cells) -> Array:
-        "Each cell's size in a fully balanced epoch."
+    def _goal_sizes(self, cells: Cells) -> Array:
         sizes, names, mode, strata = cells.classes.sizes, self._found.names, self.mode, cells.strata
         if cells.commonest is not None:
             return quotas.repeat_sizes(sizes, cells.labels, cells.commonest, mode, self.ratio, strata)
@@ -127,51 +137,60 @@ class BalanceClasses(TakesTurns):
             return quotas.counted_sizes(sizes, counts, mode, strata)
         return quotas.balanced_sizes(sizes, mode, self.ratio, strata)
 
-    def _cells_and_goal(self, ctx: Context) -> tuple[Cells, Array]:
-        "If groups must stay whole, each counts as its rarest class."
-        if (groups := ctx.whole_groups) is None:
+    def _goal(self, groups: Classes | None) -> _Goal:
+        "If `groups` must stay whole, each counts as its rarest class."
+        if groups is None:
             return self._by_sample
-        if self._by_group is None or self._by_group[0] is not groups:
-            cells, emptied = self._by_sample[0].by_group(
-                groups, np.arange(ctx.n) if self._split is None else self._split
+        if self._by_group.groups is not groups:
+            cells = self._by_sample.cells.by_group(groups, self._pool)
+            self._by_group = _Goal(cells, self._goal_sizes(cells), groups)
+            if isinstance(self._found, Classes):
+                self._warn_if_groups_miss(self._found)
+        return self._by_group
+
+    def _warn_if_groups_miss(self, found: Classes) -> None:
+        goals = self._by_sample, self._by_group
+        wanted, reached = (goal.cells.rates(goal.sizes, found, self._pool) * found.sizes for goal in goals)
+        wanted, reached = wanted / wanted.sum(), reached / max(reached.sum(), 1)
+        missed = (reached - wanted) / np.maximum(wanted, 1e-9)
+        if abs(missed).max() > _MOST_MISSED:
+            at = int(missed.argmin())
+            warnings.warn(
+                "The groups mix classes, and each counts as its rarest class. So BalanceClasses makes class "
+                f"{found.names[at]!r} {reached[at]:.1%} of the samples, and not {wanted[at]:.1%}. To even out the "
+                "classes inside groups, use AdjustLogits or WeightSamples.",
+                stacklevel=2,
             )
-            if emptied and cells.commonest is None:
-                warnings.warn(
-                    f"A group counts as its rarest class, and no group counts as {some(emptied)}. So BalanceClasses "
-                    "cannot set the share of those samples. To weight them instead, use AdjustLogits or WeightSamples.",
-                    stacklevel=2,
-                )
-            self._by_group = groups, cells, self._goal(cells)
-        return self._by_group[1:]
 
     def class_quotas(self, ctx: Context) -> Quotas:
-        cells, goal = self._cells_and_goal(ctx)
+        goal = self._goal(ctx.whole_groups)
+        cells, rng = goal.cells, ctx.rng
         sizes, left = cells.classes.sizes, cells.classes.count(ctx.pool)
-        goal = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (goal - sizes)
-        exact = self._possible(goal, left)
-        total = round(exact.sum())
-        size = ctx.resized(total)
-        # Scaling quotas after they are rounded must not magnify the rounding, or leave a class with no draw.
-        may_round_first = (size <= total or not (exact % 1).any()) and size * exact[exact > 0].min(
-            initial=total
-        ) >= total
-        if self.within is None and self.shares is None and may_round_first:
-            counts = self._possible(quotas.apportion(goal, round(goal.sum()), ctx.rng), left)
-            self._latest = cells, counts  # Only for `class_rates`
-            return Quotas(cells.classes, self._trimmed(counts, left, ctx))
+        wanted = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (goal.sizes - sizes)
+        exact = self._possible(wanted, left, cells)
+        size = ctx.resized(round(exact.sum())) if exact.any() else 0
+        is_plain = self.within is None and self.shares is None
+        if is_plain and quotas.may_round_first(exact, size):
+            exact = self._possible(quotas.apportion(wanted, round(wanted.sum()), rng), left, cells)
+            counts = quotas.apportion(exact, ctx.resized(int(exact.sum())) if exact.any() else 0, rng)
+        else:
+            spares = self.mode == "under" and self.shares is None  # Then `drop_last` does not trim in proportion
+            counts = quotas.round_shares(exact, size if spares else ctx.kept(size), rng, by_lot=self.within is not None)
         self._latest = cells, exact
-        counts = quotas.round_shares(
-            exact, ctx.kept(size) if exact.any() else 0, ctx.rng, by_lot=self.within is not None
-        )
+        if (kept := ctx.kept(int(counts.sum()))) < counts.sum() or is_plain:  # Seeded plans count on its draws
+            counts = quotas.trim(counts, kept, self._spare(counts, left, cells), rng)
         return Quotas(cells.classes, counts, each_batch=self.shares is not None)
 
-    def _possible(self, counts: Array, left: Array) -> Array:
+    def _possible(self, counts: Array, left: Array, cells: Cells) -> Array:
         "`counts`, as far as the samples that are `left` allow."
-        return np.asarray(np.minimum(counts, left) if self.mode == "under" else counts * (left > 0))
+        counts = counts * (left > 0)
+        if self.mode != "under" or (counts <= left).all():
+            return counts
+        most = np.minimum(counts, left)
+        return most if self.shares is None else quotas.shared_sizes(most, counts, "under", cells.strata)
 
-    def _trimmed(self, counts: Array, left: Array, ctx: Context) -> Array:
-        "`counts`, resized. `drop_last` first takes from the classes that are cut anyway, down to the smallest."
-        counts = quotas.apportion(counts, ctx.resized(int(counts.sum())) if counts.any() else 0, ctx.rng)
+    def _spare(self, counts: Array, left: Array, cells: Cells) -> Array:
+        "What `drop_last` takes first: from the classes that are cut anyway, down to the smallest."
         is_cut = (counts > 0) & (counts < left) & (self.mode == "under")
-        spare = (counts - counts[counts > 0].min(initial=counts.max())) * is_cut
-        return quotas.trim(counts, ctx.kept(int(counts.sum())), spare, ctx.rng)
+        smallest = quotas.over_stratum(np.fmin, np.where(counts > 0, counts, np.nan), cells.strata)
+        return np.where(is_cut, counts - smallest, 0)

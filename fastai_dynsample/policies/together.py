@@ -9,7 +9,7 @@ __all__ = ['KeepTogether']
 from typing import Any
 
 from fastai_dynsample.core.groups import refuse_large_groups
-from fastai_dynsample.core.labels import Classes, check_spelling
+from fastai_dynsample.core.labels import Classes, check_names
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
@@ -31,7 +31,7 @@ class KeepTogether(SamplePolicy):
         self.groups = groups
 
     def prepare_plans(self, ctx: Context) -> None:
-        self._groups = check_spelling("groups", ctx.groups(self.groups), ctx.pool)
+        self._groups = check_names("groups", ctx.groups(self.groups), ctx.pool)
         refuse_large_groups(self._groups, ctx.bs)
 
     def whole_groups(self, ctx: Context) -> Classes:

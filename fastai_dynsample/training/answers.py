@@ -82,9 +82,11 @@ def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int
             "model's outputs. Give a dict from class to shift, such as `dict(zip(classes.names, shifts))`."
         )
     shift = as_array(given).astype(np.float32)
+    if for_tags := shift.ndim == 2 and shift.shape[1] == 2:
+        shift = shift[:, 1] - shift[:, 0]
     if shift.ndim != 1 or not np.isfinite(shift).all():
         raise ValueError(f"`{hook}` must give a finite number for each class, got {shift}.")
-    return Shift(shift, by_class=by_name or len(shift) == len(vocab or ()))
+    return Shift(shift, by_class=by_name or len(shift) == len(vocab or ()), for_tags=for_tags)
 
 
 def checked_plan(hook: str, batches: Any, n: int) -> Plan:

@@ -208,6 +208,11 @@ class Context:
         return _read_only(self._draft.drawn)
 
     @property
+    def step_sizes(self) -> Array | None:
+        plan = self._draft.plan
+        return None if plan is None else plan.counts.reshape(-1, plan.world).sum(1)[: self._draft.steps]
+
+    @property
     def draw_weights(self) -> Array | None:
         return self._draft.draw_weights.get(id(self._policy))
 

@@ -69,7 +69,8 @@ class Drawing:
         if drawn is None:
             return sort_by(None, draft.pool, rng) if rng else draft.pool.copy()
         if (quotas := draft.quotas) is None or quotas.classes is None or not len(drawn):
-            return sort_by(None, drawn, rng) if draft.by_rate else drawn
+            is_shuffled = quotas is not None and quotas.shuffle
+            return sort_by(None, drawn, rng) if draft.by_rate or (is_shuffled and rng is None) else drawn
         if not quotas.spread:
             return drawn
         if draft.by_rate:
@@ -107,7 +108,10 @@ class Drawing:
 
         hook = hook_of(self.balancer, "class_quotas")
         if hook is None or (given := hook(Context(self.balancer, draft.over(pool, resize=resize), rng))) is None:
-            given = Quotas(None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle)
+            has_turns = first_with(self.policies, "turns_taken") is not None  # Or the first samples would always win
+            given = Quotas(
+                None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle or not has_turns
+            )
         quotas = checked_quotas(hook_name(self.balancer, "class_quotas"), given, pool)
         if not sizes and (total := int(quotas.counts.sum())) and resize(total) != total:  # It left the size to us
             quotas = replace(quotas, counts=apportion(quotas.counts, sizes[total], rng))
@@ -137,13 +141,10 @@ class Drawing:
             return None
         rate = amounts(hook_name(rater, "rate"), rate, draft.stats.n)
         rates = pick(rate, draft.pool)
-        if draft.members is not None and has_hook(
-            rater, "loss_weight"
-        ):  # Its weights may rest on each sample's own rate
-            means, draft.regrouping = (
-                group_means(rates, draft.members.groups.codes[draft.pool]),
-                np.ones(len(rate), np.float32),
-            )
+        if draft.members is not None and has_hook(rater, "loss_weight"):
+            # Its weights may rest on each sample's own rate, and a sample is drawn at its group's.
+            means = group_means(rates, draft.members.groups.codes[draft.pool])
+            draft.regrouping = np.ones(len(rate), np.float32)
             draft.regrouping[draft.pool] = rates / np.where(means > 0, means, 1)
         scale, pool = float(rates.mean(dtype=np.float64)), draft.pool if rates.min() > 0 else draft.pool[rates > 0]
         if not (len(pool) and (self.balancer or self.resizers)):

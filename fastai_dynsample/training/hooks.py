@@ -137,6 +137,9 @@ class Policy:
     def shift_logits(self, ctx: Context) -> Any:
         "A number for each class, to add to its logit in the training loss."
 
+    def check_first_batch(self, idx: Array, target: Array) -> None:
+        "Once a fit: refuse it if the first batch's target is not what the policy took it to be."
+
     def measure_rows(self, pred: Any, yb: tuple[Any, ...], idx: Array) -> Tensor:
         "At each batch: a value for each row, which `update_state` finds in `ctx.visits.measured`."
         raise NotImplementedError

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/learner.ipynb #930787b5
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -214,7 +215,8 @@ class LearnerAdapter:
             plan, weighing = self.run.plan, ("loss_weight", "draw_samples", "score_only", "trust_labels")
             if (plan is not None and plan.pads) or any(has_hook(policy, *weighing) for policy in self.run.policies):
                 weigh(self.learn.pred, np.ones(len(rows.idx), np.float32))
-        return self.reporter.report(len(rows.idx), first, shifted)
+        report = self.reporter.report(len(rows.idx), first, shifted)
+        return replace(report, target=self.loaded_target) if first and len(self.learn.yb) == 1 else report
 
     def after_train(self) -> None:
         epoch, self.epoch = self.epoch, None

@@ -150,9 +150,8 @@ class PlainLoop:
         current, passes = self._latest("update"), self._passes
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
-        report = Report(
-            self._checked_losses(losses, len(idx), pred), pred, yb, None, "Pass `losses` to `update`.", no_scores
-        )
+        losses, target = self._checked_losses(losses, len(idx), pred), yb[0] if len(yb) == 1 else None
+        report = Report(losses, pred, yb, None, "Pass `losses` to `update`.", no_scores, target=target)
         rows = self._rows(current, "update", idx)
         assert rows.step is not None
         is_open = current is passes.open

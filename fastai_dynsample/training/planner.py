@@ -148,9 +148,8 @@ class Planner:
                 draft.weights = self._weigh(active, draft)
                 draft.logit_shift = self._shift(active, draft)
         self._check_wanted()
-        return replace(
-            draft, draw_weights={}, classes={}, regrouping=None
-        )  # The copy drops the large arrays that were cached
+        # The copy drops the large arrays that were cached.
+        return replace(draft, draw_weights={}, classes={}, regrouping=None)
 
     def _masks(self, active: list[Policy], hook: str, stage: str, draft: Draft) -> list[Array]:
         given = ((policy, self._ask(policy, hook, stage, draft)) for policy in active)

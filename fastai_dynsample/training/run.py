@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.arrange import Layout
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats, Visits, store_of
 from fastai_dynsample.data.catalog import Catalog
@@ -68,6 +68,7 @@ class Report:
     no_losses: str = ""  # Why there are no losses
     no_scores: str = ""  # Why the rows should not be scored
     logits: Callable[[Any], Any] | None = None  # Picks the scores out of `pred`
+    target: Any = None  # The batch's one target, before any callback changed it
 
 
 @dataclass(eq=False)
@@ -282,7 +283,7 @@ class Run:
     def record(self, step: int, rows: Rows, report: Callable[[], Report]) -> None:
         "Add a batch. An error reaches all ranks: at once at the fit's first batch, and otherwise when the epoch ends."
         if not self.has_recorded:
-            self.ranks.together(lambda: self._add(step, rows, self._first(report())))
+            self.ranks.together(lambda: self._add(step, rows, self._first(rows, report())))
             self.has_recorded = True
         elif self.error is None:
             try:
@@ -292,8 +293,11 @@ class Run:
                     raise
                 self.error = error  # Raising now would leave the other ranks waiting for this one's gradients
 
-    def _first(self, report: Report) -> Report:
-        "Find out from the first batch what can be measured."
+    def _first(self, rows: Rows, report: Report) -> Report:
+        "Show the first batch to the policies, and find out from it what can be measured."
+        for policy in self.policies if isinstance(report.target, Tensor) else ():
+            if (check := hook_of(policy, "check_first_batch")) and report.target.shape[:1] == rows.idx.shape:
+                check(rows.idx.copy(), as_array(report.target))
         pred = logits_in(report.pred, report.logits)
         found = report.no_scores or find_scorer(report.loss_func, pred, report.yb, report.losses)
         self._scorer, unscored = (None, found) if isinstance(found, str) else (found, "")

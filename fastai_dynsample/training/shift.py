@@ -23,19 +23,20 @@ class Shift:
 
     values: Array
     by_class: bool  # Is it known to be for the classes from the first on? Then the model may have further outputs
+    for_tags: bool = False  # Is it known that each output has a sigmoid of its own?
 
     def plus(self, other: "Shift", hook: str) -> "Shift":
         "The sum of this and the `other`, which `hook` gave."
         if len(self.values) != len(other.values):
             raise ValueError(f"`{hook}` gave {len(other.values)} numbers, and another policy gave {len(self.values)}.")
-        return Shift(self.values + other.values, self.by_class and other.by_class)
+        return Shift(self.values + other.values, self.by_class and other.by_class, self.for_tags or other.for_tags)
 
     def for_outputs(self, count: int) -> Array:
         "A number for each of `count` outputs."
         given = len(self.values)
         if count == given:
             return self.values
-        if (count, given) == (1, 2):  # One logit is the second class's minus the first's
+        if (count, given) == (1, 2) and not self.for_tags:  # One logit is the second class's minus the first's
             return np.diff(self.values)
         if count > given and self.by_class:
             return np.pad(self.values, (0, count - given))
@@ -84,4 +85,5 @@ class Shifter:
             return output
         values = torch.from_numpy(shift.for_outputs(output.shape[1] if output.ndim == 2 else 1))
         shifted = output + values.to(output.device, non_blocking=output.is_cuda)
-        return shifted.log_softmax(1) if self.normalises else shifted  # Or NLLLoss would get the unshifted gradient
+        # Log-probabilities are normalised again, or NLLLoss would get the unshifted gradient.
+        return shifted.log_softmax(1) if self.normalises and not shift.for_tags else shifted

@@ -12,7 +12,7 @@ from adapters import ADAPTERS, DATA, LR, new_model, train
 from fastai import losses
 from fastai.callback.all import Callback, MixUp, SchedLin
 from fastai.data.all import DataLoaders, TfmdDL
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 from fastai.metrics import accuracy
 from fastai.tabular.all import CategoryBlock, TabularDataLoaders, tabular_learner
 from sklearn.linear_model import LogisticRegression
@@ -296,3 +296,58 @@ def test_bad_arguments(kwargs, message):
 def test_a_loss_that_spoils_the_prior_warns(loss_func, message):
     with pytest.warns(UserWarning, match=message):
         make_learner(make_dls(labels=np.repeat([0, 1, 2], [90, 4, 2])), loss_func).fit(1, cbs=AdjustLogits())
+
+
+@pytest.mark.parametrize("y, expected", [
+    (RARE, [log_odds(1 / 8)]), (RARE[:, None], [log_odds(1 / 8)]), (RARE * 0.8, [log_odds(0.1)]),
+    (TAGS * 0.9, log_odds(0.9 * TAGS.mean(0).numpy())),
+])  # fmt: skip
+def test_multi_label_says_that_each_output_has_a_sigmoid(y, expected):
+    np.testing.assert_allclose(shift_of(AdjustLogits(multi_label=True), y=y, outputs=len(expected)), expected, 1e-5)
+
+
+def test_logits_of_tags_that_look_like_log_probabilities_are_only_shifted():
+    next(iter(loader := dyn.PlanLoader(TensorDataset(X, TAGS), 8, AdjustLogits())))
+    logits = torch.full((8, 3), 1 / 3).log()
+    np.testing.assert_allclose((loader.adjust(logits) - logits)[0], np.log([1, 1 / 2, 1 / 11]), atol=1e-6)
+
+
+class Renumbered(torch.utils.data.Dataset):
+    targets = (Y - 1).tolist()
+
+    def __len__(self):
+        return N
+
+    def __getitem__(self, i):
+        return X[i], Y[i]
+
+
+@pytest.mark.parametrize("data, labels, loss_func", [
+    (TensorDataset(X, Y), 2 - Y, nn.CrossEntropyLoss()),
+    (TensorDataset(X, F.one_hot(Y).float()), 2 - Y, nn.CrossEntropyLoss()),
+    (TensorDataset(X, TAGS), TAGS.flip(1), nn.BCEWithLogitsLoss()),
+    (Renumbered(), None, nn.CrossEntropyLoss()),
+])  # fmt: skip
+def test_labels_that_are_numbered_unlike_the_outputs_are_caught(data, labels, loss_func):
+    dls = DataLoaders.from_dsets(data, data, bs=32, num_workers=0, device="cpu")
+    learn = quiet(Learner(dls, nn.Linear(X.shape[1], 3), loss_func))
+    with pytest.raises(ValueError, match="wrong outputs"):
+        learn.fit(2, cbs=AdjustLogits(labels=labels, start=0.5))
+    assert learn.train_iter == 0
+    idx, _, y = next(iter(loader := dyn.PlanLoader(data, 32, AdjustLogits(labels=labels), seed=0)))
+    with pytest.warns(UserWarning, match="wrong outputs"):  # A plain loop's loss may renumber its targets
+        loader.update(idx, yb=y)
+
+
+def test_true_probabilities_are_not_promised_inside_strata():
+    with pytest.warns(UserWarning, match="balanced by more than their class"):
+        shift_of(BalanceClasses(within=np.arange(N) % 2), AdjustLogits("natural"))
+    with warnings.catch_warnings(action="error"):
+        shift_of(BalanceClasses(), AdjustLogits("natural"))
+
+
+def test_a_row_in_a_small_batch_of_whole_groups_counts_for_more():
+    """Each group fills a batch, so each has the same pull, whatever its size."""
+    groups = np.repeat(np.arange(13), [6] * 4 + [8] * 9)
+    shift = shift_of(dyn.KeepTogether(groups), AdjustLogits(), y=torch.tensor(groups < 4).long(), outputs=2)
+    np.testing.assert_allclose(shift, np.log([18 / 13, 8 / 13]), 1e-5)

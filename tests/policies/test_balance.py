@@ -5,7 +5,7 @@ from fastai.callback.schedule import SchedLin
 from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
 from support import fit, make_learner, quiet
 
-from fastai_dynsample import BalanceClasses, PlanSampler, SampleByLoss
+from fastai_dynsample import BalanceClasses, EpochSize, PlanSampler, SampleByLoss, SamplePolicy
 
 LABELS = np.repeat([0, 1, 2], [80, 30, 10])
 
@@ -126,9 +126,9 @@ def test_each_stratum_is_balanced_as_it_would_be_alone(kwargs, tags):
             visits(LABELS >= 0)
         return
     together, kinds = visits(LABELS >= 0, within=SITES), np.unique(labels, axis=0, return_inverse=True)[1]
+    assert "mode" in kwargs or "per_class" in kwargs or (together.sum(1) == 120).all()
     for rows in SITES == "a", SITES == "b":
         alone, ours = visits(rows), together[:, rows]
-        assert (abs(ours.sum(1) - alone.sum(1)) <= (kwargs.get("mode", "both") != "both")).all()
         if tags:  # Samples whose rarest tags are the same share a quota
             kinds = np.where(labels, labels[rows].sum(0), 1000).min(1)
         assert all(abs(np.bincount(kinds[rows], a - b)).max() <= 1 for a, b in zip(ours, alone))
@@ -175,3 +175,38 @@ def test_bad_shares_counts_and_strata_are_refused_by_the_first_batch(kwargs, mes
     with pytest.raises((TypeError, ValueError), match=message):
         learn.fit(2, cbs=BalanceClasses(**kwargs, start=0.5))
     assert not getattr(learn, "train_iter", 0)
+
+
+@pytest.mark.parametrize("sites, rows, size", [(32, 20, 640), (16, 100, 1600), (64, 50, 320), (200, 10, 64)])
+@pytest.mark.parametrize("shares", [None, {0: 3, 1: 1}])
+def test_equal_strata_do_not_fall_in_step_with_the_batches_or_the_draws(sites, rows, size, shares):
+    labels = (np.arange(sites * rows) % 5 == 0).astype(int)
+    balance = BalanceClasses(labels=labels, within=np.arange(sites * rows) // rows, shares=shares)
+    positives = np.array([labels[b].sum() for b in PlanSampler(len(labels), 32, [balance, EpochSize(size)], seed=0)])
+    assert (positives == 8).all() if shares else positives.sum() == size // 2
+
+
+def test_drop_last_keeps_the_rare_class_of_each_stratum_whole():
+    labels = np.repeat([0, 1], [900, 100])
+    balance = BalanceClasses("under", ratio=4, labels=labels, within=np.arange(1000) % 2)
+    (batch,) = PlanSampler(1000, 256, balance, drop_last=True)
+    assert np.bincount(2 * labels[batch] + np.array(batch) % 2).tolist() == [78, 78, 50, 50]
+
+
+def test_under_sampling_keeps_its_shares_of_what_a_selection_leaves():
+    class Early(SamplePolicy):
+        def select(self, ctx):
+            return np.arange(1000) < 930
+
+    labels = np.repeat([0, 1], [900, 100])
+    sampler = PlanSampler(1000, 20, [BalanceClasses("under", labels=labels, shares={0: 0.7, 1: 0.3}), Early()])
+    assert np.bincount(labels[np.concatenate(list(sampler))]).tolist() == [70, 30]
+
+
+@pytest.mark.parametrize("labels", [
+    pd.Series(pd.Categorical(list("aab") * 16, list("cba"))), pd.Series(np.arange(48) % 12 * 1.0),
+    pd.Series((np.arange(48) % 3).astype("datetime64[D]")).astype("datetime64[ns]"),
+])  # fmt: skip
+def test_a_columns_own_counts_serve_as_shares(labels):
+    sampler = PlanSampler(48, 12, BalanceClasses(labels=labels, shares=labels.value_counts()))
+    assert sorted(np.concatenate(list(sampler))) == list(range(48))

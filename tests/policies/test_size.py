@@ -3,7 +3,16 @@ import pytest
 from adapters import ADAPTERS, train
 from support import N, fit, make_learner
 
-from fastai_dynsample import BalanceClasses, CycleClasses, EpochSize, PlanSampler, PruneSamples, SampleByLoss, SkipEasy
+from fastai_dynsample import (
+    BalanceClasses,
+    CycleClasses,
+    EpochSize,
+    PlanSampler,
+    PruneSamples,
+    SampleByLoss,
+    SamplePolicy,
+    SkipEasy,
+)
 
 SOURCE = np.where(np.arange(N) % 4 == 1, "web", "lab")  # 24 and 72
 
@@ -71,3 +80,13 @@ def test_a_class_too_small_for_one_draw_still_gets_its_share():
 def test_bad_sizes(n):
     with pytest.raises(ValueError, match="`n` must be a whole number"):
         EpochSize(n)
+
+
+def test_a_size_without_turns_does_not_train_on_the_same_samples_each_epoch():
+    class Half(SamplePolicy):
+        def resize_epoch(self, size, ctx):
+            return size // 2
+
+    sampler = PlanSampler(12, 6, Half(), shuffle=False, seed=0)
+    epochs = [batch for _ in range(12) for batch in sampler]
+    assert all(epoch == sorted(epoch) for epoch in epochs) and len(np.unique(epochs)) == 12

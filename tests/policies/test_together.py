@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,7 +54,7 @@ def test_a_group_counts_as_its_rarest_class_and_groups_take_turns():
     by_group = epochs_of([KeepTogether(groups), balance], 200, 6)[0][:, ::4]
     assert (by_group[:, ::10] == 1).all() and (by_group.sum(1) == 20).all()
     assert (np.delete(by_group[:3].sum(0), np.s_[::10]) == 1).all()
-    np.testing.assert_allclose(balance.class_rates, [1 / 3, 1])
+    np.testing.assert_allclose(balance.class_rates, [75 / 195, 1])
 
 
 def test_a_group_counts_as_its_rarest_tag():
@@ -61,9 +63,13 @@ def test_a_group_counts_as_its_rarest_tag():
     np.testing.assert_allclose(visits, np.where(np.arange(80) < 4, np.sqrt(80), 1), atol=0.15)
 
 
-def test_a_class_that_no_group_counts_as_is_named():
-    with pytest.warns(UserWarning, match="no group counts as 'well'"):
-        epochs_of([KeepTogether(np.arange(9) // 3), BalanceClasses(labels=["ill", "well", "well"] * 3)], 9, 1)
+@pytest.mark.parametrize("labels, message", [
+    (["ill", "well", "well"] * 20, "class 'ill' 33.3% of the samples, and not 50.0%"),
+    (["well"] * 12 + ["well", "well", "ill"] * 16, "class 'ill' 16.7% of the samples, and not 50.0%"),
+])  # fmt: skip
+def test_groups_that_keep_a_class_from_its_share_warn(labels, message):
+    with pytest.warns(UserWarning, match=message):
+        epochs_of([KeepTogether(np.arange(60) // 3), BalanceClasses(labels=labels)], 60, 1)
 
 
 @pytest.mark.parametrize("n", [2, 30, 250])
@@ -141,3 +147,16 @@ def test_bad_groups_are_refused_by_the_first_batch(groups, message):
 def test_a_name_typed_in_two_ways_is_pointed_out(make, typed):
     with pytest.warns(UserWarning, match=f"'Zoë'.* and .*'{typed}'.*1 such"):
         PlanSampler(6, 4, make(["Al", "Al", "Zoë", "Zoë", typed, typed]))
+
+
+def test_names_that_single_precision_has_merged_warn():
+    ids = 20240000.0 + np.arange(8)
+    with pytest.warns(UserWarning, match="20240000.*may have merged"):
+        PlanSampler(8, 4, KeepTogether(ids.astype(np.float32)))
+    with warnings.catch_warnings(action="error"):
+        PlanSampler(8, 4, KeepTogether(ids))
+
+
+def test_a_date_is_named_as_a_date():
+    with pytest.raises(ValueError, match="Group Timestamp.'2024-01-05"):
+        PlanSampler(8, 4, KeepTogether(np.full(8, "2024-01-05", "datetime64[ns]")))
