@@ -42,7 +42,8 @@ class Shift:
             return np.pad(self.values, (0, count - given))
         raise ValueError(
             f"`shift_logits` gave numbers for {given} classes, but the model has {count} output(s). AdjustLogits and "
-            "other shifts need a logit for each class, or one for two classes. They do not suit a regression."
+            "other shifts need a logit for each class, numbered from 0, or one for two classes. They do not suit a "
+            "regression."
         )
 
 
