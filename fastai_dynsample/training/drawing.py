@@ -69,8 +69,7 @@ class Drawing:
         if drawn is None:
             return sort_by(None, draft.pool, rng) if rng else draft.pool.copy()
         if (quotas := draft.quotas) is None or quotas.classes is None or not len(drawn):
-            is_shuffled = quotas is not None and quotas.shuffle
-            return sort_by(None, drawn, rng) if draft.by_rate or (is_shuffled and rng is None) else drawn
+            return sort_by(None, drawn, rng) if draft.by_rate else drawn
         if not quotas.spread:
             return drawn
         if draft.by_rate:
@@ -108,10 +107,7 @@ class Drawing:
 
         hook = hook_of(self.balancer, "class_quotas")
         if hook is None or (given := hook(Context(self.balancer, draft.over(pool, resize=resize), rng))) is None:
-            has_turns = first_with(self.policies, "turns_taken") is not None  # Or the first samples would always win
-            given = Quotas(
-                None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle or not has_turns
-            )
+            given = Quotas(None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle)
         quotas = checked_quotas(hook_name(self.balancer, "class_quotas"), given, pool)
         if not sizes and (total := int(quotas.counts.sum())) and resize(total) != total:  # It left the size to us
             quotas = replace(quotas, counts=apportion(quotas.counts, sizes[total], rng))
@@ -124,6 +120,8 @@ class Drawing:
         hook = hook_of(counter, "turns_taken")
         if hook is None or (turns := hook(Context(counter, draft, self.streams(counter, "turns")))) is None:
             turns = np.zeros(draft.stats.n, np.uint8)
+            if classes is None and not quotas.shuffle:  # Go on where epochs of this size would have left off
+                turns[draft.pool[: draft.stats.epochs * int(quotas.counts[0]) % len(draft.pool)]] = 1
         turns = vector(name := hook_name(counter, "turns_taken"), turns, draft.stats.n)
         if turns.dtype.kind not in "iu" or turns.min() < 0:
             raise ValueError(f"`{name}` must give whole numbers of at least 0, such as `ctx.stats.seen`.")

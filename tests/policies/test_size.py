@@ -88,5 +88,4 @@ def test_a_size_without_turns_does_not_train_on_the_same_samples_each_epoch():
             return size // 2
 
     sampler = PlanSampler(12, 6, Half(), shuffle=False, seed=0)
-    epochs = [batch for _ in range(12) for batch in sampler]
-    assert all(epoch == sorted(epoch) for epoch in epochs) and len(np.unique(epochs)) == 12
+    assert [i for _ in range(4) for batch in sampler for i in batch] == 2 * list(range(12))
