@@ -105,8 +105,7 @@ class AdjustLogits(SamplePolicy):
 
     def __init__(
         self,
-        prior: str
-        | Mapping[Any, float] = "even",  # 'even', 'natural' (as in the training split), or each class's share
+        prior: str | Mapping[Any, float] = "even",  # 'even', 'natural' (the training split's), or each class's share
         *,
         strength: float = 1.0,  # How far the outputs move from the natural shares (0) to `prior` (1)
         labels: Any = None,  # A per-sample value: the targets, if they cannot be read from the dataset
