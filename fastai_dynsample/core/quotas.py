@@ -65,7 +65,7 @@ def balanced_sizes(sizes: Array, mode: str, ratio: float, strata: Array | None =
     largest, total = over_stratum(np.fmax, sizes, strata), over_stratum(np.add, sizes, strata)
     if mode == "over":
         return np.asarray(np.maximum(sizes, np.ceil(largest / ratio - 1e-9)))
-    if ratio == 1:
+    if ratio == 1 and strata is not None and strata.any():  # Bisecting a million strata takes seconds
         return np.asarray(total / over_stratum(np.add, np.ones(len(sizes)), strata))
     low, high = np.zeros(len(sizes)), largest.astype(np.float64)
     for _ in range(64):  # Bisect for the floor at which the stratum keeps its size

@@ -210,3 +210,9 @@ def test_under_sampling_keeps_its_shares_of_what_a_selection_leaves():
 def test_a_columns_own_counts_serve_as_shares(labels):
     sampler = PlanSampler(48, 12, BalanceClasses(labels=labels, shares=labels.value_counts()))
     assert sorted(np.concatenate(list(sampler))) == list(range(48))
+
+
+def test_a_seed_gives_the_odd_draws_to_the_classes_that_the_first_release_did():
+    labels = np.repeat(np.arange(10), [75, 45, 35, 17, 11, 7, 5, 3, 2, 3])
+    drawn = np.concatenate(list(PlanSampler(203, 16, BalanceClasses(labels=labels), seed=0)))
+    assert np.flatnonzero(np.bincount(labels[drawn]) == 21).tolist() == [0, 1, 6]
