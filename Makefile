@@ -6,6 +6,10 @@ ONE_THREAD = OMP_NUM_THREADS=1
 XLA_TEST = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(ONE_THREAD) .venv-xla/bin/python -m pytest -q
 WORKERS ?= 2
 
+# The development environment is installed without bytecode, since little of it is ever imported.
+# Python must then be free to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test sync-check lint export outputs docs readme bench test-install test-xla
 
 demo: $(VENV)/.base
@@ -64,5 +68,5 @@ $(VENV)/.base: settings.ini pyproject.toml setup.py
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: settings.ini pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e ".[$*]"
+	$(VENV)/bin/pip install -q --no-compile -e ".[$*]"
 	touch $(VENV)/.base $@

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib
 import pytest
 import torch
@@ -8,6 +10,11 @@ matplotlib.use("Agg")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spares the collector, here and in forked workers, from scanning the imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
