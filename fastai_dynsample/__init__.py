@@ -11,6 +11,7 @@ from .policies.bins import BatchByBin
 from .policies.by_loss import SampleByLoss
 from .policies.cycle import CycleClasses
 from .policies.easy import SkipEasy
+from .policies.length import BatchByLength
 from .policies.noisy import SkipNoisy
 from .policies.prune import PruneSamples
 from .policies.size import EpochSize
@@ -34,6 +35,7 @@ __all__ = [
     "AugmentIf",
     "BalanceClasses",
     "BatchByBin",
+    "BatchByLength",
     "Batches",
     "Checkpoint",
     "CycleClasses",

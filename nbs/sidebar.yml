@@ -34,6 +34,7 @@ website:
           - policies/size.ipynb
           - policies/cycle.ipynb
           - policies/bins.ipynb
+          - policies/length.ipynb
           - training/policy.ipynb
           - training/answers.ipynb
           - core/stats.ipynb
@@ -60,6 +61,7 @@ website:
           - core/cells.ipynb
           - core/priors.ipynb
           - core/groups.ipynb
+          - core/lengths.ipynb
           - core/arrange.ipynb
           - core/labels.ipynb
           - core/noise.ipynb

@@ -187,6 +187,17 @@ InfoBatch, Bandit = from_manual("InfoBatch"), from_manual("Bandit")
 GROUPS = np.random.default_rng(0).permutation(np.repeat(np.arange(30), [1, 2, 2, 3, 5, 6] * 4 + [3, 3, 3, 3, 4, 4]))
 
 
+LENGTHS = np.random.default_rng(0).integers(2, 21, N)
+
+
+def sgd_on_sums(model, data, steps, lr):
+    """The oracle for equal weights: each step descends the sum of its samples' losses."""
+    for idx in steps:
+        loss = nn.functional.cross_entropy(model(data[0][idx]), data[1][idx], reduction="sum")
+        for parameter, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+            parameter.data -= lr * grad
+
+
 def assert_whole(batches, groups=GROUPS, bs=8):
     """Each batch holds all of the groups that it touches."""
     for batch in batches:
@@ -209,6 +220,8 @@ POLICIES = {
     "prune_batch": lambda n=N, **kw: [dyn.PruneSamples(on_batch=confident, **kw)],
     "cycle": lambda n=N, **kw: [dyn.CycleClasses(2, 4, **kw)],
     "bins": lambda n=N, **kw: [dyn.BatchByBin(np.arange(n) % 7 // 3, **kw)],
+    "length": lambda n=N, **kw: [dyn.BatchByLength(1 + np.arange(n) * 7 % 11, **kw)],
+    "tokens": lambda n=N, **kw: [dyn.BatchByLength(np.array([4, 8, 4, 5, 4])[np.arange(n) % 5], max_tokens=32, **kw)],
     "balance": lambda n=N, **kw: [dyn.BalanceClasses("under", **kw)],
     "easy": lambda n=N, **kw: [dyn.SkipEasy(0.5, **kw)],
     "noisy": lambda n=N, **kw: [dyn.SkipNoisy(**kw)],

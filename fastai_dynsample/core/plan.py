@@ -29,6 +29,7 @@ class Plan:
     bins: Array | None = None  # Each batch's bin, if the batches of a step must share one
     world: int = 1
     trains_padding: bool = False  # Does padding count in the gradient, as in fastai's own distributed order?
+    equal_weights: bool = False  # Does a row count the same in a step of any size?
 
     @classmethod
     def of(cls, idx: Array, counts: Array, least: int = 0, bins: Array | None = None) -> "Plan":
@@ -63,10 +64,20 @@ class Plan:
         rows = self.idx[self.starts[i] : self.starts[i] + self.spans[i]]
         return np.resize(rows, self.widths[i]) if len(rows) != self.widths[i] else rows.copy(), int(self.counts[i])
 
+    @property
+    def needs_gains(self) -> bool:
+        "Do the sizes of its batches call for loss weights?"
+        return self.pads or self.equal_weights
+
+    @cached_property
+    def _mean_step(self) -> float:
+        return float(self.counts.sum() / self.steps)
+
     def stretch(self, step: int) -> float:
-        "The factor on a step's real rows that keeps its padding from diluting the mean over all ranks."
+        "The factor on a step's real rows that makes the mean over all ranks one over them, or over the mean step."
         batches = slice(step * self.world, (step + 1) * self.world)
-        return 1.0 if self.trains_padding else float(self.widths[batches].sum() / self.counts[batches].sum())
+        rows = self._mean_step if self.equal_weights else self.counts[batches].sum()
+        return 1.0 if self.trains_padding else float(self.widths[batches].sum() / rows)
 
     def real_rows(self, steps: int | None = None) -> Array:
         "The real rows of all ranks, in the first `steps` steps or in all."
@@ -92,16 +103,20 @@ class Rows:
 
     idx: Array
     real: Array | None = None  # Which rows are not padding; None for all
-    gain: Array | None = None  # The loss weights that cancel the padding; None for all ones
+    gain: Array | None = None  # The loss weights that make up for padding and sizes; None for all ones
     step: int | None = None  # The batch's step in the plan; None in a loader's own order
+    equal_weights: bool = False  # As the plan's
 
     @classmethod
     def planned(cls, plan: Plan, step: int, rank: int) -> "Rows":
         idx, count = plan.batch(step, rank)
-        if not plan.pads:
+        if not plan.needs_gains:
             return cls(idx, step=step)
         real, stretch = np.arange(len(idx)) < count, plan.stretch(step)
-        return cls(idx, None if count == len(idx) else real, None if stretch == 1 else real * np.float32(stretch), step)
+        gain = None if stretch == 1 and count == len(idx) else real * np.float32(stretch)
+        return cls(
+            idx, None if count == len(idx) else real, None if plan.trains_padding else gain, step, plan.equal_weights
+        )
 
     def take(self, order: Array | None, padding: int = 0) -> "Rows":
         "The rows at `order`, of which the last `padding` only stand in for rows that were skipped."
@@ -109,13 +124,15 @@ class Rows:
             return self
         real = None if self.real is None else self.real[order]
         gain = None if self.gain is None else self.gain[order]
-        if padding or gain is not None:
+        if padding or gain is not None or self.equal_weights:
             live = np.arange(len(order)) < len(order) - padding
             real = live if real is None else real & live
             gain = live * (np.float32(1) if gain is None else gain)
-            mean = 1 if self.gain is None else self.gain.mean()
-            gain *= mean / gain.mean() if gain.any() else 0  # The batch weighs what it was planned to
-        return Rows(self.idx[order], real, gain, self.step)
+            if self.equal_weights:  # Each row weighs what it was planned to
+                gain *= len(order) / len(self.idx)
+            else:  # The batch does
+                gain *= (1 if self.gain is None else self.gain.mean()) / gain.mean() if gain.any() else 0
+        return Rows(self.idx[order], real, gain, self.step, self.equal_weights)
 
     def matching(self, idx: Array) -> "Rows | None":
         "These rows in the order of `idx`, which a collate function may have sorted or thinned. None for other rows."

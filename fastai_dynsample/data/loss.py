@@ -247,6 +247,22 @@ def _attempt(route: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
+def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
+    "Is the loss a sum over the `bs` rows? One that does not say is tried on the batch, and on two copies of it."
+    if (reduction := option(loss_func, "reduction")) in ("sum", "mean", "batchmean"):
+        return bool(reduction == "sum")
+
+    def doubled(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return torch.cat([part, part]) if part.shape[:1] == (bs,) else part
+        return rebuilt(part, doubled) if isinstance(part, Mapping | list | tuple) else part
+
+    batch = plain((pred, *yb))
+    with torch.no_grad(), borrowed_rng():
+        ratio = _attempt(lambda: float(loss_func(*doubled(batch))) / float(loss_func(*batch)))
+    return ratio is not None and abs(ratio - 2) < 0.05
+
+
 def _accounts_for(rows: Tensor, whole: float) -> bool:
     "Could the batch's loss be a mean, a sum, or something in between, of the losses of its rows?"
     rows = rows[rows.isfinite()]

@@ -41,6 +41,7 @@ class Batches:
     bins: Array | None = None  # A whole number for each batch. Across ranks, the batches of a step share one
     pad_to: Array | int = 0  # The fewest rows of a batch, or of each. A smaller one is padded
     starts: Array | None = None  # Where each batch starts in `idx`, if they train in another order than they lie
+    equal_weights: bool = False  # True weighs each batch by its size, so that a sample counts the same in any
 
 # %% ../../nbs/training/answers.ipynb #e3397e47
 def _counts(name: str, value: Any, n: int, each: str, least: int = 0) -> Array:
@@ -104,4 +105,4 @@ def checked_plan(hook: str, batches: Any, n: int) -> Plan:
         raise ValueError(f"The `sizes` from `{hook}` add up to {sizes.sum()}, and do not fit its {len(idx)} samples.")
     pad_to = each_batch("pad_to", np.full(count, batches.pad_to) if np.ndim(batches.pad_to) == 0 else batches.pad_to)
     bins = None if batches.bins is None else each_batch("bins", batches.bins)
-    return Plan(idx, starts, sizes, sizes, np.maximum(sizes, pad_to), bins)
+    return Plan(idx, starts, sizes, sizes, np.maximum(sizes, pad_to), bins, equal_weights=bool(batches.equal_weights))

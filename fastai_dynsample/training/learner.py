@@ -17,7 +17,7 @@ from fastai.data.load import DataLoader
 
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.feeds import Bookmark
-from fastai_dynsample.data.loss import option
+from fastai_dynsample.data.loss import adds_up, option, unwrapped
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.binding import refuse_repeats
@@ -57,6 +57,7 @@ class LearnerAdapter:
         self.epoch: Epoch | None = None  # The one that is training
         self.rows: Rows | None = None  # Of the batch that is training
         self.own_pred: Any = None  # The model's output, while the loss is given shifted logits
+        self.loss_sums: bool | None = None  # Found out when a plan first needs it
         self.samples: int | None = None  # Of the latest epoch
 
     @classmethod
@@ -189,12 +190,21 @@ class LearnerAdapter:
             self.rows = None
             vars(learn).pop("sample_idx", None)
 
+    def _takes_a_mean(self, rows: Rows, plan: Plan | None) -> bool:
+        "Does the gradient divide by the batch's rows? If not, neither its padding nor its size changes a row's part."
+        learn = self.learn
+        if plan is None or not plan.needs_gains:
+            return rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum"
+        if self.loss_sums is None:
+            self.loss_sums = adds_up(unwrapped(real_loss(learn)[0])[0], learn.pred, learn.yb, len(rows.idx))
+        by_size = plan.equal_weights and any(is_a(cb, "GradientAccumulation") and cb.run for cb in learn.cbs)
+        return not (self.loss_sums or by_size)  # fastai's accumulation multiplies each batch's loss by its size
+
     def after_pred(self) -> None:
         rows, epoch, learn = self.rows, self.epoch, self.learn
         if rows is None or epoch is None or not learn.training:
             return
-        stretch = rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum"  # Padding dilutes no sum
-        if (weights := epoch.weights(rows, stretch)) is not None:
+        if (weights := epoch.weights(rows, self._takes_a_mean(rows, epoch.draft.plan))) is not None:
             learn.pred = weigh(learn.pred, weights)
         if (shifted := self.run.shifter(learn.pred, epoch.draft.logit_shift)) is not learn.pred:
             self.own_pred, learn.pred = learn.pred, shifted
@@ -213,7 +223,9 @@ class LearnerAdapter:
             check_order(self.loaded_target, self.learn)
             self.data.catalog.check_claimed_labels(rows.idx, self.loaded_target)
             plan, weighing = self.run.plan, ("loss_weight", "draw_samples", "score_only", "trust_labels")
-            if (plan is not None and plan.pads) or any(has_hook(policy, *weighing) for policy in self.run.policies):
+            if (plan is not None and plan.needs_gains) or any(
+                has_hook(policy, *weighing) for policy in self.run.policies
+            ):
                 weigh(self.learn.pred, np.ones(len(rows.idx), np.float32))
         report = self.reporter.report(len(rows.idx), first, shifted)
         return replace(report, target=self.loaded_target) if first and len(self.learn.yb) == 1 else report

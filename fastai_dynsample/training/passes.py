@@ -203,7 +203,7 @@ class Passes:
         missed = []
         if reads_results and not self.run.has_reports:
             missed.append("`update`, so the policies that use losses learned nothing from it")
-        if draft.weights is not None and not self.has_weighed:
+        if (draft.weights is not None or (draft.plan and draft.plan.equal_weights)) and not self.has_weighed:
             missed.append("`weights`, so the policies' loss weights had no effect")
         if draft.logit_shift is not None and not self.has_adjusted:
             missed.append("`adjust`, so `shift_logits` had no effect")

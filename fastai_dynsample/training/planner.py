@@ -212,6 +212,11 @@ class Planner:
         plan = plan or deal(by_length(cut(drawn, layout), layout, drawing.rng), layout.world)
         if not (layout.fixed_shape and plan.steps):
             return plan
+        if plan.equal_weights:
+            raise ValueError(
+                f"`fixed_shape` pads all batches to one size, but {type(arranger).__name__} chooses a size for each. "
+                "Leave out `fixed_shape` or `max_tokens`."
+            )
         if (widest := int(plan.widths.max())) > layout.bs and not sets_own_size:
             raise ValueError(
                 f"`fixed_shape` pads batches to `bs`={layout.bs}, but one was arranged with {widest} rows. Raise `bs`."

@@ -89,7 +89,7 @@ class Epoch:
         return checksum([self.draft.epoch, self.draft.stats.epochs, *parts])
 
     def weights(self, rows: Rows, stretch: bool = True) -> Array | None:
-        "The loss weights of `rows`, or None if all are 1. `stretch` keeps padding from diluting a mean."
+        "The loss weights of `rows`, or None if all are 1. `stretch` makes up for what a mean divides by."
         weights = None if self.draft.weights is None else self.draft.weights[rows.idx]
         if rows.gain is None:
             return weights

@@ -19,6 +19,7 @@ from fastai.metrics import accuracy
 from fastai.optimizer import SGD
 from support import (
     GROUPS,
+    LENGTHS,
     POLICIES,
     N,
     Net,
@@ -171,7 +172,16 @@ GROUP_COMPANY = {
 }
 
 
+def capped(*cbs):
+    learn, spy = make_learner(opt_func=SGD), Spy()
+    with learn.distrib_ctx(sync_bn=False):
+        learn.fit(1, 0.3, cbs=[policy := dyn.BatchByLength(LENGTHS, max_tokens=50), spy, *cbs])
+    return {"weights": parameters(learn), "epochs": spy.epochs, "stats": stats_of(policy)}
+
+
 def scenarios():
+    yield "capped", capped
+    yield "capped, accumulating", lambda: capped(GradientAccumulation(8))
     for name, make in POLICIES.items():
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
         yield (

@@ -10,6 +10,7 @@ import pytest
 import torch
 from fastai.optimizer import SGD
 from support import (
+    LENGTHS,
     LOOPBACK,
     POLICIES,
     ROOT,
@@ -20,6 +21,8 @@ from support import (
     make_learner,
     parameters,
     run_python,
+    sgd_on_sums,
+    tensors,
 )
 
 import fastai_dynsample as dyn
@@ -117,6 +120,19 @@ def test_padding_gives_the_gradient_of_the_real_rows(ranks):
     learn = make_learner(make_dls(10, bs=10), opt_func=SGD)
     learn.fit_one_cycle(1)
     torch.testing.assert_close(ranks.in_step("gradient")[0]["weights"], parameters(learn))
+
+
+@pytest.mark.parametrize("name, n_acc", [("capped", None), ("capped, accumulating", 8)])
+def test_under_a_cap_on_tokens_each_sample_has_one_part_in_the_gradient(ranks, name, n_acc):
+    steps, updates, waiting, rows, oracle = ranks.steps(name), [], set(), 0, make_learner()
+    assert max(len(batch) * LENGTHS[batch].max() for step in steps for batch in step) <= 50
+    assert sum(np.size(step) for step in steps) > len(LENGTHS)  # Some rows are padding
+    for step in steps:
+        waiting, rows = waiting | set(np.ravel(step)), rows + len(step[0])
+        if rows >= (n_acc or 1):
+            updates, waiting, rows = [*updates, sorted(waiting)], set(), 0
+    sgd_on_sums(oracle.model, tensors(), updates, 0.3 / (n_acc * ranks.world if n_acc else len(LENGTHS) / len(steps)))
+    torch.testing.assert_close(ranks[name][0]["weights"], parameters(oracle))
 
 
 def test_totals_are_those_of_one_process(ranks):
