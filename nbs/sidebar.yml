@@ -62,6 +62,7 @@ website:
           - core/priors.ipynb
           - core/groups.ipynb
           - core/lengths.ipynb
+          - core/budget.ipynb
           - core/arrange.ipynb
           - core/labels.ipynb
           - core/noise.ipynb

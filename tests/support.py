@@ -224,6 +224,7 @@ POLICIES = {
     "tokens": lambda n=N, **kw: [dyn.BatchByLength(np.array([4, 8, 4, 5, 4])[np.arange(n) % 5], max_tokens=32, **kw)],
     "balance": lambda n=N, **kw: [dyn.BalanceClasses("under", **kw)],
     "easy": lambda n=N, **kw: [dyn.SkipEasy(0.5, **kw)],
+    "auto": lambda n=N, **kw: [dyn.SkipEasy("auto", **kw)],
     "noisy": lambda n=N, **kw: [dyn.SkipNoisy(**kw)],
     "adjust": lambda n=N, **kw: [dyn.AdjustLogits(**kw)],
     "size": lambda n=N, **kw: [dyn.EpochSize(n * 2 // 3, **kw)],

@@ -30,7 +30,7 @@ from torch import nn
 
 import fastai_dynsample as dyn
 
-ANY_TARGET = ["track", "by_loss", "weight", "prune_when", "bins", "tokens", "easy", "custom"]
+ANY_TARGET = ["track", "by_loss", "weight", "prune_when", "bins", "tokens", "easy", "auto", "custom"]
 ONE_CLASS = [*ANY_TARGET, "balance", "cycle", "noisy", "composed"]
 APPLICATIONS = {
     **dict.fromkeys([classification, several_inputs, table, texts, torch_subset], ONE_CLASS),

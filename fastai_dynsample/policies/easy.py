@@ -7,13 +7,16 @@ __all__ = ['SkipEasy']
 
 # %% ../../nbs/policies/easy.ipynb #9873f3f3
 import math
+from typing import Literal
 
 import numpy as np
 
+from fastai_dynsample.core.budget import enough_share, foresight, gradient_sizes, relative_losses
 from fastai_dynsample.core.checks import Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
 from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
+from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
@@ -24,6 +27,8 @@ _MOST_VISITS = 3  # In an epoch
 _CORRECTION, _MOST_WEIGHT = 0.75, 5  # Loss weights are the rate to the minus this power, up to this
 _LONGEST_WAIT = 8  # In epochs, at a budget of 1
 _NEARLY_DUE, _DUE_CLAIM = 0.75, 3  # From this share of that wait on, a sample claims more than any credit can
+_AUTO_MEMORY = 0.4  # As `_MEMORY`, under 'auto'
+_WORTHWHILE = 0.97  # 'auto' leaves an epoch alone if it needs more than this share
 
 
 def _need(smooth: Array) -> Array:
@@ -46,54 +51,85 @@ def _scattered(values: Array, pool: Array, n: int, rest: float) -> Array:
     return result
 
 
-def _quotas(ctx: Context) -> tuple[Array, Array | None, Array | None]:
+def _by_class(quotas: Quotas | None, ctx: Context) -> tuple[Array, Array | None, Array | None]:
     "Each class's draws, and the classes of all samples and of the pool. With no class policy there is one class."
-    assert ctx.quotas is not None
-    if ctx.quotas.classes is None:
-        return ctx.quotas.counts, None, None
-    return ctx.quotas.counts, ctx.quotas.classes.codes, pick(ctx.quotas.classes.codes, ctx.pool)
+    assert quotas is not None
+    if quotas.classes is None:
+        return quotas.counts, None, None
+    return quotas.counts, quotas.classes.codes, pick(quotas.classes.codes, ctx.pool)
 
 
-def _correction(rate: Array, drawn: Array, classes: Array | None, counts: Array) -> Array:
-    "Loss weights that undo most of the bias of `rate`, with a mean of 1 over each class's draws."
-    weights: Array = np.maximum(rate, np.float32(1e-9)) ** np.float32(-_CORRECTION)
+def _correction(rate: Array, drawn: Array, classes: Array | None, counts: Array, in_full: bool) -> Array:
+    "Loss weights that undo all or most of the bias of `rate`, with a mean of 1 over each class's draws."
+    weights: Array = np.maximum(rate, np.float32(1e-9)) ** np.float32(-1 if in_full else -_CORRECTION)
     codes = None if classes is None else classes[drawn]
-    for cap in (np.inf, _MOST_WEIGHT):
+    for cap in [np.inf] if in_full else [np.inf, _MOST_WEIGHT]:
         np.minimum(weights, cap, out=weights)
         means = class_sums(weights[drawn], codes, len(counts)) / np.maximum(counts, 1)
         weights /= per_row(np.where(means > 0, means, 1).astype(np.float32), classes)
     return weights
 
-# %% ../../nbs/policies/easy.ipynb #1f934912
+# %% ../../nbs/policies/easy.ipynb #b1f0d71d
 class SkipEasy(SamplePolicy):
     "Trains on `budget` of the samples, favouring those not yet learned."
 
-    uses_losses, state_attrs, plans_are_pure = True, ("_smooth", "_credit"), True
+    uses_losses, plans_are_pure = True, True
+    state_attrs = "_smooth", "_credit", "_foresight", "_trained", "_skipped"
+    _foresight = 1.0  # How far a sample's losses foretell its next
+    _trained = _skipped = 0.0  # Visits, over all epochs
 
     def __init__(
         self,
-        budget: float = 0.5,  # The share of samples to train on, over the epochs in which it acts
+        budget: float | Literal["auto"] = 0.5,  # The share of samples to train on; 'auto' chooses it for each epoch
         *,
         seed: int | None = None,  # See `SamplePolicy`
         start: float = 0.0,  # See `SamplePolicy`
         end: float = 1.0,  # See `SamplePolicy`
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
-        self.budget = number("budget", budget, 0, 1, above=True)
+        if isinstance(budget, str) and budget != "auto":
+            raise ValueError(f"`budget` must be 'auto', or a number above 0 and at most 1, got {budget!r}.")
+        self.budget = budget if isinstance(budget, str) else number("budget", budget, 0, 1, above=True)
+
+    @property
+    def share_saved(self) -> float:
+        "The share of passes that it has saved, over all of its fits so far."
+        return self._skipped / max(self._trained + self._skipped, 1)
 
     def prepare_plans(self, ctx: Context) -> None:
-        if ctx.n_epoch is None:
+        if ctx.n_epoch is None and self.budget != "auto":
             raise ValueError("The `budget` of SkipEasy is spread over the run. Pass `n_epoch` to the loader.")
 
     def init_state(self, ctx: Context) -> None:
         self._smooth, self._credit = np.full(ctx.n, np.nan, np.float32), np.zeros(ctx.n, np.float32)
+        self._foresight, self._trained, self._skipped = 1.0, 0.0, 0.0
+
+    def _needs(self, ctx: Context) -> Array:
+        "What the rates of the pool are in proportion to."
+        smooth = pick(as_trusted(self._smooth, ctx.trust), ctx.pool)
+        need = gradient_sizes(smooth, self._foresight) if self.budget == "auto" else _need(smooth)
+        if ctx.whole_groups is None:
+            return need
+        # One rate for a group, so that the weights undo the rate at which it trains.
+        return group_means(need, pick(ctx.whole_groups.codes, ctx.pool))
+
+    def _auto_share(self, ctx: Context) -> float:
+        counts, _, codes = _by_class(ctx.natural_quotas or Quotas(None, np.ones(1)), ctx)
+        need = ctx.notes["need"] = self._needs(ctx)
+        return share if (share := enough_share(need, codes, counts)) < _WORTHWHILE else 1.0
 
     def resize_epoch(self, size: int, ctx: Context) -> int:
         "This epoch's share of the budget. Rounding errors do not add up over the fit."
-        ctx.notes["full size"], done = size, sum(map(ctx.acts_in, range(ctx.epoch)))
-        exact, step = ctx.kept(size) * self.budget, ctx.bs * ctx.world_size
+        if self.budget == "auto":
+            share, done = self._auto_share(ctx), 0
+        else:
+            share, done = self.budget, sum(map(ctx.acts_in, range(ctx.epoch)))
+        ctx.notes["full size"], ctx.notes["share"] = size, share
+        exact, step = ctx.kept(size) * share, ctx.bs * ctx.world_size
         unit = step if ctx.drop_last and exact >= step else 1
-        return max(1, round(exact * (done + 1) / unit) - round(exact * done / unit)) * unit
+        resized = max(1, round(exact * (done + 1) / unit) - round(exact * done / unit)) * unit
+        ctx.notes["skipped a visit"] = ctx.kept(size) / resized - 1
+        return resized
 
     def _rates(self, counts: Array, codes: Array | None, ctx: Context) -> tuple[Array, Array]:
         "The rates of the pool, whose classes are `codes`, and each class's rate without this policy."
@@ -102,40 +138,62 @@ class SkipEasy(SamplePolicy):
         mean, most_visits = counts / np.maximum(left, 1), ctx.quotas.most_visits
         usual = mean * max(1, ctx.notes["full size"] / max(counts.sum(), 1))
         caps = np.minimum(_MOST_VISITS * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
-        floor = np.minimum(usual * self.budget * _FLOOR, mean)
-        need = _need(pick(as_trusted(self._smooth, ctx.trust), ctx.pool))
-        if ctx.whole_groups is not None:  # One rate for a group, so that the weights undo the rate at which it trains
-            need = group_means(need, pick(ctx.whole_groups.codes, ctx.pool))
+        floor = np.minimum(usual * (0 if self.budget == "auto" else self.budget) * _FLOOR, mean)
+        need = ctx.notes.pop("need") if "need" in ctx.notes else self._needs(ctx)
         rate = fill(need, counts - floor * left, codes, caps - floor)
         rate += per_row(floor.astype(np.float32), codes)
         return np.minimum(rate, per_row(caps.astype(np.float32), codes), out=rate), usual
 
     def rate(self, ctx: Context) -> Array:
         "The rates that `draw_samples` follows."
-        counts, _, codes = _quotas(ctx)
+        counts, _, codes = _by_class(ctx.quotas, ctx)
         return _scattered(self._rates(counts, codes, ctx)[0], ctx.pool, ctx.n, 0)
 
-    def draw_samples(self, ctx: Context) -> tuple[Array, Array]:
-        pool, (counts, classes, codes) = ctx.pool, _quotas(ctx)
+    def draw_samples(self, ctx: Context) -> tuple[Array, Array] | None:
+        if (is_auto := self.budget == "auto") and ctx.notes["share"] == 1:
+            del ctx.notes["need"]
+            return None
+        pool, (counts, classes, codes) = ctx.pool, _by_class(ctx.quotas, ctx)
         rate, usual = self._rates(counts, codes, ctx)
         # Equal credits would keep samples of equal loss in step, all skipping the same epochs.
         credit = self._credit if self._credit.any() else ctx.rng.random(ctx.n, np.float32) - np.float32(0.5)
         owed = ctx.notes["owed"] = credit + _scattered(rate, pool, ctx.n, 0)
         claim = pick(owed, pool) - np.floor(rate)
         # Whoever nears the longest wait goes first, the longest waiting foremost.
-        limit = math.ceil(_LONGEST_WAIT / self.budget) / np.clip(usual, 1e-9, 1)
+        limit = math.ceil(_LONGEST_WAIT / ctx.notes["share"]) / np.clip(usual, 1e-9, 1)
         waited = (ctx.stats.epochs - pick(ctx.stats.last_epoch, pool)).astype(np.float32)
         waited /= per_row(limit.astype(np.float32), codes)
         late = np.flatnonzero(waited >= _NEARLY_DUE)
         claim[late] = _DUE_CLAIM * waited[late]
         drawn = draw_by_claim(rate, claim, pool, codes, counts, ctx.rng)
-        return drawn, _correction(_scattered(rate, pool, ctx.n, 1), drawn, classes, counts)
+        weights = _correction(_scattered(rate, pool, ctx.n, 1), drawn, classes, counts, in_full=is_auto)
+        if is_auto:
+            ctx.notes["weights"] = weights
+        return drawn, weights
+
+    def _smooth_in(self, idx: Array, losses: Array, memory: float) -> Array:
+        "Add these to the smoothed losses, and give what those were."
+        before: Array = self._smooth[idx]
+        self._smooth[idx] = np.where(np.isnan(before), losses, memory * before + (1 - memory) * losses)
+        return before
+
+    def _learn_relative(self, ctx: Context) -> None:
+        visits, weights = ctx.visits, ctx.notes.get("weights")
+        if visits.loss is not None and (finite := np.isfinite(visits.loss)).any():
+            idx = visits.idx[finite]
+            losses = relative_losses(visits.loss[finite], None if weights is None else weights[idx], ctx.shuffle)
+            found = foresight(self._smooth_in(idx, losses, _AUTO_MEMORY), losses)
+            self._foresight = self._foresight if found is None else found
 
     def update_state(self, ctx: Context) -> None:
-        measured = ctx.visits.with_loss(ctx.n)
-        loss, before = ctx.stats.loss[measured], self._smooth[measured]
-        self._smooth[measured] = np.where(np.isnan(before), loss, _MEMORY * before + (1 - _MEMORY) * loss)
+        if self.budget == "auto":
+            self._learn_relative(ctx)
+        else:
+            measured = ctx.visits.with_loss(ctx.n)
+            self._smooth_in(measured, ctx.stats.loss[measured], _MEMORY)
+        self._trained += (trained := len(ctx.visits.idx))
         if "owed" in ctx.notes:
+            self._skipped += trained * ctx.notes["skipped a visit"]
             self._credit = ctx.notes.pop("owed")
             np.subtract.at(self._credit, ctx.drawn, np.float32(1))
             np.clip(self._credit, -1, 1, out=self._credit)

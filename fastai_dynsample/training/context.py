@@ -46,6 +46,7 @@ class Draft:
     scored_only: Array | None = None
     trust: Array | None = None
     resize: Callable[[int], int] = int
+    natural_quotas: Callable[[], Quotas | None] = type(None)
     quotas: Quotas | None = None
     by_rate: bool = False
     regrouping: Array | None = None  # Loss weights that make up for drawing a sample at its group's rate
@@ -194,6 +195,10 @@ class Context:
     @property
     def quotas(self) -> Quotas | None:
         return self._draft.quotas
+
+    @property
+    def natural_quotas(self) -> Quotas | None:
+        return self._draft.natural_quotas()
 
     @property
     def by_rate(self) -> bool:

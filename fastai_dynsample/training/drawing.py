@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/training/drawing.ipynb #0c040af8
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -91,9 +92,17 @@ class Drawing:
         order = line_up(group_visits(hits, members.sizes, classes, self.rng), classes, self.rng)
         return spread(order, np.bincount(classes[order]), draft.layout.bs, self.rng)
 
+    def _natural_quotas(self, pool: Array) -> Quotas | None:
+        "The quotas of an epoch that nothing resizes. Asking leaves no trace on the draw."
+        balancer, draft = self.balancer, self.draft.over(pool, notes={})
+        hook = hook_of(balancer, "class_quotas")
+        given = hook and hook(Context(balancer, draft, self.streams(balancer, "natural")))
+        return None if given is None else checked_quotas(hook_name(balancer, "class_quotas"), given, pool)
+
     def _quotas(self, pool: Array, rng: np.random.Generator, scale: float = 1.0) -> Quotas:
         "Set the quotas of an epoch that is drawn from `pool` at a mean rate of `scale`."
-        draft = self.draft.over(pool)  # It has no `resize`: that cycle would keep its arrays alive
+        # It has no `resize`: that cycle would keep its arrays alive
+        draft = self.draft.over(pool, natural_quotas=partial(self._natural_quotas, pool))
         sizes: dict[int, int] = {}
 
         def resize(natural: int) -> int:

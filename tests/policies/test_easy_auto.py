@@ -1,0 +1,211 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from adapters import DATA, new_model, take_step
+from fastai.callback.all import CSVLogger, ProgressCallback
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Spy, assert_whole, make_dls, make_learner
+
+from fastai_dynsample import (
+    BalanceClasses,
+    BatchByLength,
+    CycleClasses,
+    EpochSize,
+    KeepTogether,
+    PlanLoader,
+    PlanSampler,
+    PruneSamples,
+    SamplePolicy,
+    SkipEasy,
+    load_sampling,
+    save_sampling,
+)
+
+N = 2000
+LOSSES = np.random.default_rng(0).exponential(size=N) ** 2
+
+
+def simulate(losses, epochs=4, company=(), auto=None, **options):
+    """Each epoch's rows and their weights. `losses(epoch, step, idx)` stands for the model."""
+    sampler, result = PlanSampler(N, 50, [auto or SkipEasy("auto"), *company], seed=0, **options), []
+    for epoch in range(epochs):
+        rows, weights = [], []
+        for step, idx in enumerate(sampler):
+            rows += idx
+            weights += sampler.weights(idx).tolist()
+            sampler.update(idx, losses(epoch, step, idx))
+        result.append((np.array(rows), np.array(weights)))
+    return result
+
+
+def fixed(losses):
+    return lambda epoch, step, idx: losses[idx]
+
+
+def sizes(epochs):
+    return [len(rows) for rows, _ in epochs]
+
+
+def noise(rows, weights, losses):
+    """The second moment of the epoch's mean gradient, if a gradient's square is its loss."""
+    return np.mean(weights**2 * losses[rows]) / len(rows)
+
+
+@settings(max_examples=12)
+@given(st.floats(0.7, 3), st.integers(0, 99), st.booleans())
+def test_a_short_epoch_has_the_mean_and_the_noise_of_a_full_one(power, seed, drop_last):
+    losses = np.random.default_rng(seed).exponential(size=N) ** power
+    full, *short = simulate(fixed(losses), 6, drop_last=drop_last)
+    assert sorted(full[0]) == list(range(N)) and (full[1] == 1).all() and max(sizes(short)) < 0.92 * N
+    assert 0.7 < np.mean([noise(*epoch, losses) for epoch in short]) / noise(*full, losses) < 1.05
+    for values in losses, losses < np.median(losses):
+        assert np.mean([np.mean(w * values[rows]) for rows, w in short]) == pytest.approx(values.mean(), rel=0.04)
+
+
+def test_the_more_is_learned_the_more_it_skips():
+    for hard in 10, 7, 4, 1:
+        losses = 1.0 * (np.arange(N) % 10 < hard)
+        q = np.sqrt(losses / losses.mean() + 0.03)
+        assert sizes(simulate(fixed(losses)))[-1] / N == pytest.approx(q.mean() ** 2 / np.mean(q**2), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        lambda epoch, step, idx: np.zeros(len(idx)),
+        lambda epoch, step, idx: 2.3 + 0.1 * np.sin(idx),
+        lambda epoch, step, idx: np.full(len(idx), np.nan),
+        lambda epoch, step, idx: np.full(len(idx), 0.9 ** (40 * epoch + step)),
+    ],
+    ids=["all learned", "all alike", "none finite", "all falling together"],
+)
+def test_where_nothing_can_be_skipped_each_sample_trains_once(losses):
+    for rows, weights in simulate(losses, auto=(auto := SkipEasy("auto"))):
+        assert sorted(rows) == list(range(N)) and (weights == 1).all()
+    assert auto.share_saved == 0
+
+
+def test_losses_that_foretell_nothing_skip_nothing_once_that_shows():
+    rng = np.random.default_rng(0)
+    assert sizes(simulate(lambda epoch, step, idx: rng.exponential(size=len(idx)) ** 2, 6))[2:] == [N] * 4
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
+def test_the_scale_of_the_loss_is_irrelevant(scale):
+    assert all(np.array_equal(a[0], b[0]) for a, b in zip(simulate(fixed(LOSSES)), simulate(fixed(scale * LOSSES))))
+
+
+def test_negative_losses_are_measured_from_the_lowest():
+    np.testing.assert_allclose(sizes(simulate(fixed(LOSSES - 5))), sizes(simulate(fixed(LOSSES))), rtol=0.01)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("huge", [1e6, 3e38])
+def test_one_huge_loss_does_not_shrink_the_epoch(huge):
+    epochs = simulate(fixed(np.where(np.arange(N) == 7, huge, LOSSES)))
+    assert all(ours > 0.9 * usual for ours, usual in zip(sizes(epochs), sizes(simulate(fixed(LOSSES)))))
+    assert all(np.sum(rows == 7) <= 3 for rows, _ in epochs)
+
+
+def test_one_diverged_epoch_is_soon_forgotten():
+    rng = np.random.default_rng(1)
+    epochs = simulate(lambda epoch, step, idx: 1e20 * rng.random(len(idx)) if epoch == 1 else LOSSES[idx], 7)
+    assert sizes(epochs)[2] == N and sizes(epochs)[-1] == pytest.approx(sizes(simulate(fixed(LOSSES)))[-1], rel=0.1)
+
+
+RARE = np.arange(N) % 10 == 0
+
+
+@pytest.mark.parametrize("policy", [lambda: BalanceClasses(labels=RARE), lambda: CycleClasses(2, 25, labels=RARE)])
+def test_an_easy_class_does_not_thin_a_hard_one_whose_share_is_fixed(policy):
+    assert sizes(simulate(fixed(1.0 * RARE), company=[policy()])) == [N] * 4
+    rows, weights = simulate(fixed(LOSSES), company=[policy()])[-1]
+    assert len(rows) < 0.7 * N and RARE[rows].mean() == pytest.approx(0.5, abs=0.001)
+    assert weights[RARE[rows]].mean() == pytest.approx(1)
+
+
+def test_a_policy_can_ask_for_the_quotas_before_it_resizes():
+    class Smallest(SamplePolicy):
+        def resize_epoch(self, size, ctx):
+            return size if ctx.natural_quotas is None else int(ctx.natural_quotas.counts.min())
+
+    assert len(PlanSampler(N, 1, Smallest())) == N
+    assert len(PlanSampler(N, 1, [Smallest(), BalanceClasses("under", labels=RARE)])) == RARE.sum()
+
+
+def test_it_judges_what_selection_leaves():
+    hard = np.arange(N) % 4 == 0
+    prune = PruneSamples(lambda stats: stats.loss < 0.5)
+    assert sizes(simulate(fixed(1.0 * hard), company=[prune])) == [N, *[hard.sum()] * 3]
+
+
+def test_it_takes_a_share_of_an_epoch_size_and_reaches_every_sample():
+    epochs = simulate(fixed(LOSSES), 12, [EpochSize(500)])
+    assert sizes(epochs)[0] == 500 and sizes(epochs)[-1] < 350
+    assert len(np.unique(np.concatenate([rows for rows, _ in epochs]))) == N
+
+
+def test_whole_groups_are_skipped_without_bias():
+    groups = np.argsort(np.argsort(LOSSES)) // 5
+    _, *short = simulate(fixed(LOSSES), 8, [KeepTogether(groups)])
+    assert_whole([rows for rows, _ in short], groups, N)
+    assert max(sizes(short)) < 0.7 * N
+    assert np.mean([np.mean(w * LOSSES[rows]) for rows, w in short]) == pytest.approx(LOSSES.mean(), rel=0.06)
+
+
+def test_with_a_cap_on_tokens_the_weighted_steps_have_the_full_mean():
+    lengths = 2 + 30 * (LOSSES > 1)
+    policies, means = [SkipEasy("auto"), BatchByLength(lengths, max_tokens=128)], []
+    sampler = PlanSampler(N, 50, policies, seed=0)
+    for _ in range(5):
+        means.append([])
+        for idx in sampler:
+            means[-1].append(np.mean(sampler.weights(idx).numpy() * LOSSES[idx]))
+            sampler.update(idx, LOSSES[idx])
+    np.testing.assert_allclose([np.mean(steps) for steps in means], LOSSES.mean(), rtol=0.08)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("options", [{"budget": "auto"}, {"budget": "auto", "start": 0.5}, {"budget": 0.4}])
+def test_the_column_the_saving_and_the_schedule_follow_what_trained(options, drop_last):
+    learn, easy, spy = make_learner(make_dls(300, drop_last=drop_last)), SkipEasy(**options), Spy()
+    assert easy.share_saved == 0
+    learn.fit_one_cycle(6, 0.02, cbs=[easy, spy, ProgressCallback(), CSVLogger("log.csv")])
+    trained = [len(spy.rows(e)) for e in range(6)]
+    assert pd.read_csv("log.csv").samples.tolist() == trained and trained[-1] < 260
+    assert easy.share_saved == pytest.approx(1 - sum(trained) / 6 / (296 if drop_last else 300))
+    assert max(learn.recorder.lrs) == pytest.approx(0.02, rel=0.01) and learn.recorder.lrs[-1] < 2e-5
+    save_sampling(easy, "state")
+    load_sampling(loaded := SkipEasy(**options), "state")
+    assert loaded.share_saved == easy.share_saved
+
+
+def test_what_one_fit_learned_shortens_the_first_epoch_of_the_next():
+    learn, spy = make_learner(make_dls(300)), Spy()
+    learn.fine_tune(2, 0.05, freeze_epochs=3, cbs=[SkipEasy("auto"), spy])
+    assert len(spy.rows(0)) == 300 > len(spy.rows(3))
+
+
+def test_a_plain_loops_position_runs_evenly_through_epochs_of_any_size():
+    loader, model, positions = PlanLoader(DATA, 8, SkipEasy("auto"), seed=0), new_model(), []
+    for _ in range(4):
+        positions.append([])
+        for batch in loader:
+            positions[-1].append(loader.position)
+            take_step(model, loader, *batch)
+    assert len(positions[-1]) < len(positions[0]) and loader.position == 4
+    for epoch, found in enumerate(positions):
+        torch.testing.assert_close(found, [epoch + step / len(found) for step in range(len(found))])
+
+
+def test_wrong_labels_pull_no_harder_than_in_plain_training():
+    wrong = np.arange(N) % 5 == 0
+    _, *short = simulate(fixed(np.where(wrong, 6, 0.1 * LOSSES)), 6)
+    assert np.mean([weights[wrong[rows]].sum() / weights.sum() for rows, weights in short]) < 0.21
+
+
+def test_a_misspelt_budget_names_auto():
+    with pytest.raises(ValueError, match="`budget` must be 'auto'"):
+        SkipEasy("Auto")
