@@ -25,6 +25,7 @@ class Layout:
     drop_last: bool = False
     world: int = 1
     lengths: Array | None = None  # Each sample's length, if samples of like length should share a batch
+    counts_tokens: bool = False  # Are the `lengths` counts of tokens, and not any key to sort by?
     fixed_shape: bool = False  # Pad every batch to one size?
     own_sampling: str | None = None  # What the loader samples by, if not every sample once
 

@@ -21,20 +21,25 @@ def _some(values: Array) -> Array:
     return values[:: 1 + len(values) // CHUNK]
 
 
-def relative_losses(losses: Array, weights: Array | None, shuffled: bool) -> Array:
-    "An epoch's finite `losses`, in order, over the dataset's mean at their time. `weights` undo the draw."
+def relative_losses(losses: Array, weights: Array | None, shuffled: bool, gains: Array | None = None) -> Array:
+    """An epoch's finite `losses`, in order, over the dataset's mean at their time.
+
+    `weights` undo the draw. `gains` are other factors on the gradients, so their squares count as loss.
+    """
     losses = losses * np.float32(0.5) - min(losses.min() / 2, np.float32(0))  # Some losses can be negative
     if (high := np.quantile(_some(losses), 0.99, method="lower") or losses.max()) == 0:
-        return np.ones_like(losses)
+        losses, high = np.ones_like(losses), np.float32(1)
     with np.errstate(over="ignore"):
         losses = np.minimum(losses / high, _MOST)
     for part in np.array_split(losses, np.clip(len(losses) // _LEAST_PART, 1, _PARTS) if shuffled else 1):
         part /= max(part.mean(), np.float32(1e-20))
-    losses /= np.average(losses, weights=weights).astype(np.float32)
+    if gains is not None and (top := gains.max()) > 0:
+        losses *= np.square(gains / top)
+    losses /= max(np.average(losses, weights=weights).astype(np.float32), np.float32(1e-20))
     return np.asarray(np.minimum(losses, _MOST, out=losses))
 
 # %% ../../nbs/core/budget.ipynb #845a38e5
-_FLOOR = 0.03  # Of the mean loss. It is added to each, since an easy sample may have become hard
+_FLOOR = 0.01  # Of the mean loss. It is added to each, since an easy sample may have become hard
 _CORRELATIONS = (0.05, 0.2)  # From where losses start to count, to where they count in full
 _LEAST_PAIRS = 16
 

@@ -48,6 +48,15 @@ def _sorted_in_stretches(codes: Array, stretch: int) -> Array:
     return order.ravel()[: len(codes)]
 
 
+def _move_leftovers(order: Array, step: int, stretch: int, rng: np.random.Generator) -> None:
+    "Take the short last step from anywhere in its stretch. Its rows weigh more, so they must not be the shortest."
+    last, size = order[(len(order) - 1) // stretch * stretch :], len(order) % step
+    size += size == 1 and step > 2  # A lone sample will borrow another
+    if 0 < size < len(last):
+        start = rng.integers(len(last) - size + 1)
+        last[start:] = np.roll(last[start:], -size)
+
+
 def _step_starts(codes: Array, room: Array, stretch: int) -> Array:
     "Where each step starts. Its first sample is its longest, and sets its size. All stretches are cut at once."
     at, found = np.arange(0, len(codes), stretch), []
@@ -75,6 +84,8 @@ def batches_by_length(idx: Array, lengths: Lengths, rows: Array, world: int, rng
     "Shuffled `idx` in batches of like length, which hold the `rows` of their longest. Each step is a bin."
     codes, room = lengths.codes[idx], rows * world
     order = _sorted_in_stretches(codes, stretch := _stretch_size(codes, room))
+    if room[0] == room[-1]:
+        _move_leftovers(order, int(room[0]), stretch, rng)
     idx, codes = idx[order], codes[order]
     starts = _step_starts(codes, room, stretch)
     counts = (np.diff(starts, append=len(idx))[:, None] + np.arange(world)[::-1]) // world  # By step and rank

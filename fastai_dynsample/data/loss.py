@@ -6,6 +6,7 @@
 __all__ = ['UnreducedLoss']
 
 # %% ../../nbs/data/loss.ipynb #1d4f6cfb
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -49,11 +50,16 @@ def rebuilt(obj: Any, change: Callable[[Any], Any]) -> Any:
     return type(obj)(*map(change, obj)) if hasattr(obj, "_fields") else type(obj)(map(change, obj))
 
 
+def _is_ragged(obj: Any, bs: int) -> bool:
+    "Is it a list with an entry for each of `bs` samples, and not a list of batches?"
+    return isinstance(obj, list | tuple) and len(obj) == bs and any(getattr(p, "shape", ())[:1] != (bs,) for p in obj)
+
+
 def _rows(obj: Any, rows: slice, bs: int) -> Any:
     "Some rows of whatever in `obj` has one entry for each of `bs` samples."
     if isinstance(obj, Tensor):
         return obj[rows] if obj.shape[:1] == (bs,) else obj
-    if isinstance(obj, list | tuple) and len(obj) == bs and not all(getattr(p, "shape", ())[:1] == (bs,) for p in obj):
+    if _is_ragged(obj, bs):
         return obj[rows]
     return rebuilt(obj, lambda part: _rows(part, rows, bs)) if isinstance(obj, Mapping | list | tuple) else obj
 
@@ -247,20 +253,30 @@ def _attempt(route: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
+def _doubled(obj: Any, bs: int) -> Any:
+    "Two copies of whatever in `obj` has one entry for each of `bs` samples."
+    if isinstance(obj, Tensor):
+        return torch.cat([obj, obj]) if obj.shape[:1] == (bs,) else obj
+    if _is_ragged(obj, bs):
+        return obj * 2
+    return rebuilt(obj, lambda part: _doubled(part, bs)) if isinstance(obj, Mapping | list | tuple) else obj
+
+
 def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
-    "Is the loss a sum over the `bs` rows? One that does not say is tried on the batch, and on two copies of it."
-    if (reduction := option(loss_func, "reduction")) in ("sum", "mean", "batchmean"):
-        return bool(reduction == "sum")
-
-    def doubled(part: Any) -> Any:
-        if isinstance(part, Tensor):
-            return torch.cat([part, part]) if part.shape[:1] == (bs,) else part
-        return rebuilt(part, doubled) if isinstance(part, Mapping | list | tuple) else part
-
-    batch = plain((pred, *yb))
-    with torch.no_grad(), borrowed_rng():
-        ratio = _attempt(lambda: float(loss_func(*doubled(batch))) / float(loss_func(*batch)))
-    return ratio is not None and abs(ratio - 2) < 0.05
+    "Is the loss a sum over the `bs` rows? A user's own is tried on the batch, and on two copies of it."
+    reduction, batch = option(loss_func, "reduction"), plain((pred, *yb))
+    if not is_stock(loss_func):
+        with torch.no_grad(), borrowed_rng():
+            ratio = _attempt(lambda: float(loss_func(*(_doubled(p, bs) for p in batch))) / float(loss_func(*batch)))
+        if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
+            return bool(ratio > 1.5)
+        if reduction is None:
+            warnings.warn(
+                "Batches differ in size, and a trial did not show whether the loss is a mean or a sum over the batch. "
+                "It is taken for a mean. To say which it is, set `loss_func.reduction` to 'mean' or 'sum'.",
+                stacklevel=2,
+            )
+    return bool(reduction == "sum")
 
 
 def _accounts_for(rows: Tensor, whole: float) -> bool:

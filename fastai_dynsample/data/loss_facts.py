@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/loss_facts.ipynb #4f190ae9
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,14 @@ _TAKES = {  # Class and function names, in lower case and without underscores or
 }
 
 
+def _steepest_from(name: str, loss_func: Any) -> float:
+    if name == "huber":
+        return float(option(loss_func, "delta", 1.0)) ** 2 / 2
+    if name == "smoothl1":
+        return float(option(loss_func, "beta", 1.0)) / 2
+    return 0.0 if name in ("l1", "mae") else math.inf
+
+
 @dataclass(frozen=True)
 class LossFacts:
     "What is known of the training loss. The defaults stand for a loss that is not known."
@@ -28,6 +37,7 @@ class LossFacts:
     ignored: int = -100  # The label that it leaves out
     smoothing: float = 0.0  # Its label smoothing
     has_class_weights: bool = False  # Has it a `weight` or a `pos_weight`?
+    steepest_from: float = math.inf  # The loss past which its gradient grows no more: 0 for L1
 
     @classmethod
     def of(cls, loss_func: Any) -> "LossFacts":
@@ -41,4 +51,5 @@ class LossFacts:
             option(loss_func, "ignore_index", -100),
             option(loss_func, "eps" if name == "labelsmoothingcrossentropy" else "label_smoothing", 0.0),
             any(option(loss_func, weights) is not None for weights in ("weight", "pos_weight")),
+            _steepest_from(name, loss_func),
         )

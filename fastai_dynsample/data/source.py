@@ -109,7 +109,9 @@ def _read_fastai(dl: Any) -> Source:
         raise ValueError(
             f"The loader's `n={dl.n}` is more than its dataset's {len(dl.dataset)} samples. Leave `n` out."
         )
-    layout = Layout(dl.bs, dl.shuffle, dl.drop_last, lengths=np.asarray(dl.res, float) if order == "SortedDL" else None)
+    lengths = np.asarray(dl.res, float) if order == "SortedDL" else None
+    counts_tokens = lengths is not None and getattr(dl.sort_func, "__name__", "") == "_default_sort"
+    layout = Layout(dl.bs, dl.shuffle, dl.drop_last, lengths=lengths, counts_tokens=counts_tokens)
     return Source(layout, np.arange(dl.n) if dl.n < len(dl.dataset) else None, custom)
 
 

@@ -59,6 +59,15 @@ def _by_class(quotas: Quotas | None, ctx: Context) -> tuple[Array, Array | None,
     return quotas.counts, quotas.classes.codes, pick(quotas.classes.codes, ctx.pool)
 
 
+def _others_weights(idx: Array, own: Array | None, ctx: Context) -> Array | None:
+    "The loss weights that other policies gave the visits `idx`, apart from their trust."
+    if ctx.weights is None:
+        return None
+    ours = np.float32(1) if own is None else own
+    known = ours if ctx.trust is None else ours * ctx.trust[idx]
+    return np.asarray(np.divide(ctx.weights[idx], known, out=np.ones(len(idx), np.float32), where=known > 0))
+
+
 def _correction(rate: Array, drawn: Array, classes: Array | None, counts: Array, in_full: bool) -> Array:
     "Loss weights that undo all or most of the bias of `rate`, with a mean of 1 over each class's draws."
     weights: Array = np.maximum(rate, np.float32(1e-9)) ** np.float32(-1 if in_full else -_CORRECTION)
@@ -178,10 +187,12 @@ class SkipEasy(SamplePolicy):
         return before
 
     def _learn_relative(self, ctx: Context) -> None:
-        visits, weights = ctx.visits, ctx.notes.get("weights")
+        visits, own = ctx.visits, ctx.notes.get("weights")
         if visits.loss is not None and (finite := np.isfinite(visits.loss)).any():
             idx = visits.idx[finite]
-            losses = relative_losses(visits.loss[finite], None if weights is None else weights[idx], ctx.shuffle)
+            own = None if own is None else own[idx]
+            losses = np.minimum(visits.loss[finite], np.float32(ctx.loss.steepest_from))
+            losses = relative_losses(losses, own, ctx.shuffle, _others_weights(idx, own, ctx))
             found = foresight(self._smooth_in(idx, losses, _AUTO_MEMORY), losses)
             self._foresight = self._foresight if found is None else found
 

@@ -61,13 +61,21 @@ class BatchByLength(SamplePolicy):
         self.lengths = lengths
         self.max_tokens = None if max_tokens is None else number("max_tokens", max_tokens, 0, above=True)
 
-    def prepare_plans(self, ctx: Context) -> None:
-        if (given := ctx.lengths if self.lengths is None else ctx.values(self.lengths, "lengths")) is None:
+    def _given(self, ctx: Context) -> Array:
+        if np.ma.isMaskedArray(self.lengths):
+            return ctx.values(np.ma.filled(self.lengths.astype(float), np.nan), "lengths")
+        if self.lengths is not None:
+            return ctx.values(self.lengths, "lengths")
+        if ctx.lengths is None or not (ctx.counts_tokens or self.max_tokens is None):
             raise ValueError(
-                "BatchByLength needs `lengths`, since only fastai's text loaders know their own. Pass a number for "
-                "each sample, a column name, or a function of the item such as `lambda item: len(item[0])`."
+                "BatchByLength needs `lengths`. Only fastai's text loaders know their own, and for `max_tokens` only "
+                "those with the default `sort_func`. Pass a number for each sample, a column name, or a function of "
+                "the item such as `lambda item: len(item[0])`."
             )
-        lengths = _as_lengths(given, ctx)
+        return ctx.lengths
+
+    def prepare_plans(self, ctx: Context) -> None:
+        lengths = _as_lengths(self._given(ctx), ctx)
         if self.max_tokens is not None and len(bad := np.flatnonzero(ctx.allowed & (lengths > self.max_tokens))):
             raise ValueError(
                 f"`max_tokens` is {self.max_tokens:.10g}, but {_first_of(bad, ctx)} has length {lengths[bad[0]]:.10g}. "
@@ -78,6 +86,13 @@ class BatchByLength(SamplePolicy):
             warnings.warn(
                 f"Every sample has length {lengths[0]:.10g}, so BatchByLength saves no padding. Give the lengths of "
                 "the inputs before padding, and pad each batch in the collate function.",
+                stacklevel=2,
+            )
+        if ctx.loss.takes == "softmax" and ctx.loss.has_class_weights:
+            warnings.warn(
+                "Cross-entropy divides by the batch's total class `weight`. If length goes with class, a batch of like "
+                "lengths holds mostly one class, and its weight cancels out. Use a plain loss, and give each sample's "
+                "weight to WeightSamples.",
                 stacklevel=2,
             )
 

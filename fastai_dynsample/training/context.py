@@ -89,6 +89,7 @@ class Context:
         layout = draft.layout
         self.bs, self.shuffle, self.drop_last = layout.bs, layout.shuffle, layout.drop_last
         self.world_size, self.lengths, self.loss = layout.world, layout.lengths, draft.loss
+        self.counts_tokens = layout.counts_tokens
         self.notes = draft.notes.setdefault(id(policy), {})
 
     @property

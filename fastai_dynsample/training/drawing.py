@@ -21,6 +21,7 @@ from fastai_dynsample.core.quotas import apportion
 from fastai_dynsample.training.answers import Quotas, checked_quotas
 from fastai_dynsample.training.context import Context, Draft
 from fastai_dynsample.training.hooks import Policy, has_hook, hook_of
+from fastai_dynsample.training.state import fork
 
 # %% ../../nbs/training/drawing.ipynb #83fdfb1b
 Streams = Callable[[Policy | None, str], np.random.Generator]  # The generator of a policy at a stage
@@ -94,10 +95,12 @@ class Drawing:
 
     def _natural_quotas(self, pool: Array) -> Quotas | None:
         "The quotas of an epoch that nothing resizes. Asking leaves no trace on the draw."
-        balancer, draft = self.balancer, self.draft.over(pool, notes={})
-        hook = hook_of(balancer, "class_quotas")
-        given = hook and hook(Context(balancer, draft, self.streams(balancer, "natural")))
-        return None if given is None else checked_quotas(hook_name(balancer, "class_quotas"), given, pool)
+        if self.balancer is None:
+            return None
+        twin, draft = fork(self.balancer), self.draft.over(pool, notes={}, classes={})
+        hook = hook_of(twin, "class_quotas")
+        given = hook and hook(Context(twin, draft, self.streams(self.balancer, "natural")))
+        return None if given is None else checked_quotas(hook_name(twin, "class_quotas"), given, pool)
 
     def _quotas(self, pool: Array, rng: np.random.Generator, scale: float = 1.0) -> Quotas:
         "Set the quotas of an epoch that is drawn from `pool` at a mean rate of `scale`."

@@ -190,21 +190,21 @@ class LearnerAdapter:
             self.rows = None
             vars(learn).pop("sample_idx", None)
 
-    def _takes_a_mean(self, rows: Rows, plan: Plan | None) -> bool:
-        "Does the gradient divide by the batch's rows? If not, neither its padding nor its size changes a row's part."
+    def _power_of_size(self, rows: Rows) -> int:
+        "The power of the batch's size that divides the gradient: 1 for a mean, and 0 for a sum."
         learn = self.learn
-        if plan is None or not plan.needs_gains:
-            return rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum"
+        if not rows.equal_weights:
+            return int(rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum")
         if self.loss_sums is None:
             self.loss_sums = adds_up(unwrapped(real_loss(learn)[0])[0], learn.pred, learn.yb, len(rows.idx))
-        by_size = plan.equal_weights and any(is_a(cb, "GradientAccumulation") and cb.run for cb in learn.cbs)
-        return not (self.loss_sums or by_size)  # fastai's accumulation multiplies each batch's loss by its size
+        accumulates = any(is_a(cb, "GradientAccumulation") and cb.run for cb in learn.cbs)
+        return 1 - self.loss_sums - accumulates  # fastai's accumulation multiplies each batch's loss by its size
 
     def after_pred(self) -> None:
         rows, epoch, learn = self.rows, self.epoch, self.learn
         if rows is None or epoch is None or not learn.training:
             return
-        if (weights := epoch.weights(rows, self._takes_a_mean(rows, epoch.draft.plan))) is not None:
+        if (weights := epoch.weights(rows, self._power_of_size(rows))) is not None:
             learn.pred = weigh(learn.pred, weights)
         if (shifted := self.run.shifter(learn.pred, epoch.draft.logit_shift)) is not learn.pred:
             self.own_pred, learn.pred = learn.pred, shifted

@@ -88,12 +88,14 @@ class Epoch:
         parts = () if plan is None else (plan.idx, plan.starts, plan.counts, plan.widths)
         return checksum([self.draft.epoch, self.draft.stats.epochs, *parts])
 
-    def weights(self, rows: Rows, stretch: bool = True) -> Array | None:
-        "The loss weights of `rows`, or None if all are 1. `stretch` makes up for what a mean divides by."
+    def weights(self, rows: Rows, power: int = 1) -> Array | None:
+        "The loss weights of `rows`, or None if all are 1. The gradient divides by the batch's size to this `power`."
         weights = None if self.draft.weights is None else self.draft.weights[rows.idx]
         if rows.gain is None:
             return weights
-        gain = rows.gain if stretch else (rows.gain > 0).astype(np.float32)
+        gain = rows.gain
+        if power != 1:
+            gain = np.power(gain, np.float32(power), out=np.zeros_like(gain), where=gain > 0)
         return gain.copy() if weights is None else weights * gain
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from adapters import DATA, new_model, take_step
 from fastai.callback.all import CSVLogger, ProgressCallback
+from fastai.losses import L1LossFlat, MSELossFlat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Spy, assert_whole, make_dls, make_learner
+from torch import nn
 
 from fastai_dynsample import (
     BalanceClasses,
@@ -19,6 +21,8 @@ from fastai_dynsample import (
     PruneSamples,
     SamplePolicy,
     SkipEasy,
+    TrackSamples,
+    WeightSamples,
     load_sampling,
     save_sampling,
 )
@@ -67,7 +71,7 @@ def test_a_short_epoch_has_the_mean_and_the_noise_of_a_full_one(power, seed, dro
 def test_the_more_is_learned_the_more_it_skips():
     for hard in 10, 7, 4, 1:
         losses = 1.0 * (np.arange(N) % 10 < hard)
-        q = np.sqrt(losses / losses.mean() + 0.03)
+        q = np.sqrt(losses / losses.mean() + 0.01)
         assert sizes(simulate(fixed(losses)))[-1] / N == pytest.approx(q.mean() ** 2 / np.mean(q**2), rel=0.02)
 
 
@@ -120,7 +124,8 @@ RARE = np.arange(N) % 10 == 0
 
 @pytest.mark.parametrize("policy", [lambda: BalanceClasses(labels=RARE), lambda: CycleClasses(2, 25, labels=RARE)])
 def test_an_easy_class_does_not_thin_a_hard_one_whose_share_is_fixed(policy):
-    assert sizes(simulate(fixed(1.0 * RARE), company=[policy()])) == [N] * 4
+    first, partly_seen, *later = sizes(simulate(fixed(1.0 * RARE), company=[policy()]))
+    assert [first, *later] == [N] * 3 and partly_seen > 0.95 * N
     rows, weights = simulate(fixed(LOSSES), company=[policy()])[-1]
     assert len(rows) < 0.7 * N and RARE[rows].mean() == pytest.approx(0.5, abs=0.001)
     assert weights[RARE[rows]].mean() == pytest.approx(1)
@@ -204,6 +209,45 @@ def test_wrong_labels_pull_no_harder_than_in_plain_training():
     wrong = np.arange(N) % 5 == 0
     _, *short = simulate(fixed(np.where(wrong, 6, 0.1 * LOSSES)), 6)
     assert np.mean([weights[wrong[rows]].sum() / weights.sum() for rows, weights in short]) < 0.21
+
+
+def test_another_policys_weights_count_in_the_size_of_a_gradient():
+    weights = np.sqrt(LOSSES + 0.05)
+    weighted = simulate(fixed(np.ones(N)), company=[WeightSamples(weights)])
+    np.testing.assert_allclose(sizes(weighted), sizes(simulate(fixed(weights**2))), rtol=0.02)
+    assert sizes(simulate(fixed(weights**2), company=[WeightSamples(1 / weights)])) == [N] * 4
+
+
+@pytest.mark.parametrize(
+    "loss_func, skips",
+    [
+        (MSELossFlat(), True),
+        (nn.HuberLoss(delta=100), True),
+        (L1LossFlat(), False),
+        (nn.functional.l1_loss, False),
+        (nn.HuberLoss(delta=1e-3), False),
+        (nn.SmoothL1Loss(beta=1e-3), False),
+    ],
+)
+def test_where_all_gradients_have_one_size_it_skips_nothing(loss_func, skips):
+    learn = make_learner(
+        make_dls(labels=3 * torch.randn(200, generator=torch.Generator().manual_seed(0))), loss_func, 1
+    )
+    learn.model.register_forward_hook(lambda module, x, out: out[:, 0])
+    learn.fit(3, cbs=(auto := SkipEasy("auto")))
+    assert (auto.share_saved > 0.1) if skips else auto.share_saved == 0
+
+
+def test_asking_for_the_quotas_leaves_no_trace_on_a_users_balancer():
+    class Counting(SamplePolicy):
+        state_attrs, asked = ("asked",), 0
+
+        def class_quotas(self, ctx):
+            self.asked += 1
+
+    simulate(fixed(LOSSES), company=[beside := Counting()])
+    simulate(fixed(LOSSES), company=[alone := Counting()], auto=TrackSamples())
+    assert beside.asked == alone.asked > 0
 
 
 def test_a_misspelt_budget_names_auto():

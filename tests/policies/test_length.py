@@ -12,6 +12,7 @@ from fastai.callback.all import Callback, GradientAccumulation
 from fastai.data.all import DataLoaders
 from fastai.learner import Learner
 from fastai.optimizer import SGD
+from fastai.text.data import SortedDL
 from hypothesis import given
 from hypothesis import strategies as st
 from support import LENGTHS, N, Spy, fit, make_dls, make_learner, parameters, quiet, sgd_on_sums, tensors
@@ -142,6 +143,38 @@ def test_and_so_with_any_reduction_accumulation_and_skipped_items(loss, n_acc, s
     torch.testing.assert_close(parameters(learn), parameters(oracle))
 
 
+def test_a_sum_under_accumulation_gives_every_sample_one_part_too():
+    """fastai multiplies each batch's loss by its size, and then divides the gradient by `n_acc`."""
+    learn, oracle, spy = make_learner(loss_func=LOSSES["sum"][0], opt_func=SGD), make_learner(), Spy()
+    learn.fit(1, 0.005, cbs=[BatchByLength(LENGTHS, max_tokens=80), spy, GradientAccumulation(N)])
+    sgd_on_sums(oracle.model, tensors(), [spy.rows(0)], 0.005 / len(spy.epochs[0]))
+    torch.testing.assert_close(parameters(learn), parameters(oracle))
+
+
+def test_a_loss_that_is_neither_a_mean_nor_a_sum_is_asked_to_say():
+    def loss(pred, y):
+        return F.cross_entropy(pred, y) * len(y) ** 0.5
+
+    with pytest.warns(UserWarning, match="set `loss_func.reduction`"):
+        fit(BatchByLength(LENGTHS, max_tokens=80), 1, make_learner(loss_func=loss))
+    loss.reduction = "mean"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*reduction")
+        fit(BatchByLength(LENGTHS, max_tokens=80), 1, make_learner(loss_func=loss))
+
+
+def test_class_weights_that_would_cancel_get_a_warning():
+    with pytest.warns(UserWarning, match="WeightSamples"):
+        fit(BatchByLength(LENGTHS), 1, make_learner(loss_func=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))))
+
+
+def test_the_short_last_batch_favours_no_length():
+    lengths = np.arange(1, 164)
+    sampler = PlanSampler(163, 16, BatchByLength(lengths), seed=0)
+    leftovers = np.concatenate([min(sampler, key=len) for _ in range(200)])
+    assert len(leftovers) == 3 * 200 and lengths[leftovers].mean() == pytest.approx(lengths.mean(), rel=0.12)
+
+
 def test_a_loop_that_ignores_the_weights_is_told():
     loader = PlanLoader(DATA, 8, BatchByLength(LENGTHS, max_tokens=60))
     with pytest.warns(UserWarning, match="`weights`"):
@@ -204,12 +237,21 @@ def test_a_fastai_text_loader_needs_no_lengths(files):
         learn.fit(1, cbs=BatchByLength(max_tokens=lengths.max() - 1))
 
 
+def test_a_loaders_own_sort_key_orders_batches_but_is_no_count_of_tokens():
+    train_dl = SortedDL(list(zip(*tensors())), sort_func=lambda item: 1 + int(item[0][0]) % 2, bs=8, num_workers=0)
+    learn = make_learner(DataLoaders(train_dl, make_dls().valid, device="cpu"))
+    assert np.mean([np.ptp(np.array(batch) % 2) for batch in fit(BatchByLength(), 1, learn).epochs[0]]) < 0.2
+    with pytest.raises(ValueError, match="default `sort_func`"):
+        learn.fit(1, cbs=BatchByLength(max_tokens=30))
+
+
 FORMS = {
     "list": np.ndarray.tolist,
     "floats": lambda lengths: lengths.astype(np.float32),
     "bytes": lambda lengths: lengths.astype(np.uint8),
     "text": lambda lengths: [f" {length}" for length in lengths],
     "tensor": torch.tensor,
+    "masked": np.ma.array,
     "column": lambda lengths: lengths[:, None],
     "nullable": partial(pd.Series, dtype="Int64"),
     "categorical": partial(pd.Series, dtype="category"),
@@ -244,6 +286,7 @@ def test_rows_that_never_train_need_no_length():
         (lambda: BatchByLength(), {}, "needs `lengths`"),
         (lambda: BatchByLength(LENGTHS[1:]), {}, "`lengths` has 95 values, but it needs 96"),
         (lambda: BatchByLength(np.ones((N, 5))), {}, r"one number for each sample.*\(96, 5\)"),
+        (lambda: BatchByLength(np.ma.array(LENGTHS, mask=np.arange(N) == 17)), {}, "idx 17 has nan"),
         (lambda: BatchByLength(LENGTHS > 5), {}, "got bool values"),
         (lambda: BatchByLength([5] * 95 + [99], max_tokens=50), {}, "idx 95 has length 99.*at least 99"),
         (lambda: BatchByLength(LENGTHS, max_tokens=0), {}, "`max_tokens`"),
