@@ -173,9 +173,9 @@ GROUP_COMPANY = {
 
 
 def capped(*cbs):
-    learn, spy = make_learner(opt_func=SGD), Spy()
+    learn, spy = make_learner(make_dls(95), opt_func=SGD), Spy()
     with learn.distrib_ctx(sync_bn=False):
-        learn.fit(1, 0.3, cbs=[policy := dyn.BatchByLength(LENGTHS, max_tokens=50), spy, *cbs])
+        learn.fit(1, 0.3, cbs=[policy := dyn.BatchByLength(LENGTHS[:95], max_tokens=50), spy, *cbs])
     return {"weights": parameters(learn), "epochs": spy.epochs, "stats": stats_of(policy)}
 
 

@@ -126,12 +126,12 @@ def test_padding_gives_the_gradient_of_the_real_rows(ranks):
 def test_under_a_cap_on_tokens_each_sample_has_one_part_in_the_gradient(ranks, name, n_acc):
     steps, updates, waiting, rows, oracle = ranks.steps(name), [], set(), 0, make_learner()
     assert max(len(batch) * LENGTHS[batch].max() for step in steps for batch in step) <= 50
-    assert sum(np.size(step) for step in steps) > len(LENGTHS)  # Some rows are padding
+    assert sum(np.size(step) for step in steps) > 95  # No number of ranks here divides it, so some rows are padding
     for step in steps:
         waiting, rows = waiting | set(np.ravel(step)), rows + len(step[0])
         if rows >= (n_acc or 1):
             updates, waiting, rows = [*updates, sorted(waiting)], set(), 0
-    sgd_on_sums(oracle.model, tensors(), updates, 0.3 / (n_acc * ranks.world if n_acc else len(LENGTHS) / len(steps)))
+    sgd_on_sums(oracle.model, tensors(95), updates, 0.3 / (n_acc * ranks.world if n_acc else 95 / len(steps)))
     torch.testing.assert_close(ranks[name][0]["weights"], parameters(oracle))
 
 
