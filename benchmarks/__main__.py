@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import faster, groups, long_tail, noise, other_tasks, overhead, people, rare, release, scale
+from . import faster, groups, long_tail, noise, other_tasks, overhead, padding, people, rare, release, scale
 from .runs import RESULTS, Suite, hardware
 
 SUITES: dict[str, Suite] = {
@@ -16,6 +16,7 @@ SUITES: dict[str, Suite] = {
     "rare": rare.runs,
     "groups": groups.runs,
     "faster": faster.runs,
+    "padding": padding.runs,
     "noise": noise.runs,
     "people": people.runs,
     "other_tasks": other_tasks.runs,

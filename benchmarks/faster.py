@@ -1,7 +1,7 @@
 """SkipEasy against full training, and against the baselines that cost the same."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,16 @@ from fastai.callback.data import PartialDL
 from fastai_dynsample import SampleByLoss, SamplePolicy, SkipEasy
 
 from .data import Data, fashion, flights
+from .public_data import banking, cifar
 from .runs import Result, Run
-from .training import gathering, learner, train
+from .training import LR, gathering, learner, train
+
+HEADS: dict[str, Callable[[], Data]] = {
+    "Banking77": banking,
+    "CIFAR-10, ResNet-18": partial(cifar, "clean", model="resnet18"),
+    "CIFAR-10, DINOv2": partial(cifar, "clean"),
+}
+TUNED = 64, 1.5  # The batch size and factor on the learning rate that both SkipEasy and fewer epochs did best with
 
 
 class InfoBatch(SamplePolicy):
@@ -26,35 +34,54 @@ class InfoBatch(SamplePolicy):
             return 1 / rate
 
 
+POLICIES: dict[str, Callable[[Any], Any]] = {
+    "SkipEasy": SkipEasy,
+    "SampleByLoss": lambda budget: SampleByLoss(frac=budget),
+    "InfoBatch": lambda budget: InfoBatch(),
+}
+
+
 def task_data(task: str, seed: int, quick: bool) -> tuple[Data, int]:
     """A task's data, and the epochs of full training."""
-    if task == "fashion":
-        return fashion(quick), 3 if quick else 12
+    if task in HEADS:
+        return HEADS[task](), 5
     if task == "fine_tune":
         data = fashion().rows(np.random.default_rng(seed).permutation(60_000)[:1500])
         return Data(data.train, tuple(t[:2000] for t in data.test)), 4
-    return flights(task.removesuffix("_short")), 4 if task.endswith("_short") else 12
+    name = task.removesuffix("_short").removesuffix("_tuned")
+    epochs = 3 if quick else 4 if task.endswith("_short") else 12
+    return fashion(quick) if name == "fashion" else flights(name), epochs
 
 
-def run(task: str, method: str, budget: float, seed: int, quick: bool) -> Result:
+@cache
+def run(task: str, method: str, budget: Any, seed: int, quick: bool) -> Result:
+    """Under a `budget` of 'auto', a baseline gets the passes that SkipEasy chose with the same seed."""
     data, epochs = task_data(task, seed, quick)
-    options: dict[str, Any] = {"pretrained": task == "fine_tune"}
+    if budget == "auto" and method != "SkipEasy":
+        budget = run(task, "SkipEasy", budget, seed, quick)["passes"] / (epochs + (task == "fine_tune"))
+    bs, factor = TUNED if task.endswith("_tuned") else (None, 1)
+    options: dict[str, Any] = {"pretrained": task == "fine_tune", "bs": bs}
     if method == "random subsets":
         options |= {"loader": gathering(PartialDL), "partial_n": round(budget * len(data.y))}
-    cbs = {"SkipEasy": [SkipEasy(budget)], "SampleByLoss": [SampleByLoss(frac=budget)], "InfoBatch": [InfoBatch()]}
+    cbs = [POLICIES[method](budget)] if method in POLICIES else []
     epochs = round(epochs * budget) if method == "fewer epochs" else epochs
-    return train(learner(data, seed, **options), epochs, cbs.get(method, []), fine_tune=task == "fine_tune")
+    return train(learner(data, seed, **options), epochs, cbs, task == "fine_tune", lr=factor * LR)
 
 
 def runs(quick: bool) -> Iterator[Run]:
     equal = ["SkipEasy", "fewer epochs", "random subsets"]
-    basic = [("full", 1.0), *((method, 0.5) for method in equal)]
+    auto: list[tuple[str, Any]] = [("full", 1.0), ("SkipEasy", "auto"), ("random subsets", "auto")]
+    basic = [*auto, *((method, 0.5) for method in equal)]
     every = [*basic, ("SampleByLoss", 0.5), ("InfoBatch", 1.0)]
     tasks = {"fashion": [*every, *((method, 1 / 3) for method in equal)]}
     if not quick:
-        tasks |= {"late": every, "air_time": every, "late_short": basic, "fine_tune": basic}
+        tasks |= {"fashion_tuned": [("full", 1.0), ("SkipEasy", 1 / 3), ("fewer epochs", 1 / 3)], "fashion_short": auto}
+        tasks |= {"late": every, "air_time": every, "late_short": basic, "fine_tune": basic} | dict.fromkeys(
+            HEADS, auto
+        )
     for task, methods in tasks.items():
-        for seed in range(1 if quick else 5 if task == "fashion" else 3):
+        for seed in range(1 if quick else 10 if task in HEADS else 5 if "fashion" in task else 3):
             for method, budget in methods:
-                key = {"task": task, "method": method, "budget": round(budget, 2), "seed": seed}
+                shown = budget if budget == "auto" else round(budget, 2)
+                key = {"task": task, "method": method, "budget": shown, "seed": seed}
                 yield key, partial(run, task, method, budget, seed, quick)

@@ -95,12 +95,12 @@ def fit(case: str, quick: bool) -> Result:
     return summary(np.array(times))
 
 
-def speed_up(quick: bool) -> Result:
-    """The whole Fashion-MNIST fit with SkipEasy(0.5) three times, and without it twice in between."""
+def speed_up(budget: Any, quick: bool) -> Result:
+    """The CPU time of the whole Fashion-MNIST fit with SkipEasy three times, and without it twice in between."""
     epochs = 2 if quick else 12
     train(learner(fashion(True), 0), 1, [SkipEasy()])  # Warms up
-    times = [train(learner(fashion(quick), 0), epochs, [] if i % 2 else [SkipEasy()])["seconds"] for i in range(5)]
-    ours, stock = float(np.mean(times[::2])), float(np.mean(times[1::2]))
+    fits = [train(learner(fashion(quick), 0), epochs, [] if i % 2 else [SkipEasy(budget)]) for i in range(5)]
+    ours, stock = (float(np.mean([fit["cpu_seconds"] for fit in fits[side::2]])) for side in (0, 1))
     return {"stock": stock, "ours": ours, "speed_up": stock / ours}
 
 
@@ -138,7 +138,8 @@ def plan_loader(case: str, quick: bool) -> Result:
 def runs(quick: bool) -> Iterator[Run]:
     for case in ("small CNN, stock loader", "small CNN, gathering loader", "segmentation", "control: no policy"):
         yield {"task": "fit", "case": case}, partial(fit, case, quick)
-    yield {"task": "speed_up"}, partial(speed_up, quick)
+    for budget in 0.5, "auto":
+        yield {"task": "speed_up", "budget": budget}, partial(speed_up, budget, quick)
     for case in ("TensorDataset, fastai", "TensorDataset, torch", "map-style, fastai", "map-style, torch", "Datasets"):
         yield {"task": "load", "case": case}, partial(load, case, quick)
     for case in ("TensorDataset", "map-style", "map-style, batches of 32", "map-style, 1 worker"):

@@ -34,6 +34,8 @@ POLICIES: dict[str, Callable[[], list[Any]]] = {
     "plain, same batches": lambda: [SameBatches()],
     "SkipEasy(0.5)": lambda: [SkipEasy(0.5)],
     "SkipEasy(0.5), SkipNoisy": lambda: [SkipEasy(0.5), SkipNoisy()],
+    "SkipEasy('auto')": lambda: [SkipEasy("auto")],
+    "SkipEasy('auto'), SkipNoisy": lambda: [SkipEasy("auto"), SkipNoisy()],
 }
 FITS = {"2 epochs": (2, 384), "30 epochs": (30, 384), "96 of the features": (8, 96), "24 of the features": (8, 24)}
 
@@ -140,6 +142,7 @@ def runs(quick: bool) -> Iterator[Run]:
     for seed in range(0 if quick else 3):  # Quick runs download nothing
         for labels in CIFAR_LABELS:
             methods = [*audits, "SkipNoisy", *["wrong rows removed"] * (labels != "clean")]
+            methods += ["SkipEasy('auto')", "SkipEasy('auto'), SkipNoisy"]
             for method in methods + ["SkipEasy(0.5)", "SkipEasy(0.5), SkipNoisy"] * (labels == "worst"):
                 yield named("head", usual_fit, labels=labels, method=method, seed=seed)
             for method in "label_issues", "cleanlab":

@@ -44,6 +44,11 @@ IMBALANCE: dict[str, Callable[[Any], Any]] = {  # A group has ten samples, scatt
         dyn.BalanceClasses(labels=labels),
     ],
 }
+FASTER: dict[str, Callable[[Any], Any]] = {
+    "SkipEasy('auto')": lambda labels: dyn.SkipEasy("auto"),
+    "BatchByLength": lambda labels: dyn.BatchByLength(lengths(labels)),
+    "BatchByLength(max_tokens=)": lambda labels: dyn.BatchByLength(lengths(labels), max_tokens=64 * BS),
+}
 MEMORY_CASES = [  # Each policy, and whether it is given classification results as well as losses
     *((policy, False) for policy in POLICIES if policy != "SkipNoisy"),
     *((policy, True) for policy in ("SampleByLoss", "SkipEasy", "SkipNoisy")),
@@ -57,6 +62,10 @@ def skewed_labels(n: int) -> Any:
 
 def groups(labels: Any) -> Any:
     return np.random.default_rng(1).permutation(len(labels)) // 10
+
+
+def lengths(labels: Any) -> Any:
+    return np.random.default_rng(2).lognormal(4, 0.7, len(labels)).clip(1, 512).astype(int)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -81,7 +90,7 @@ def run_epoch(sampler: dyn.PlanSampler, classify: bool = False) -> float:
 def planning(policy: str, n: int) -> Result:
     """The median time to make an epoch's plan, once losses are known, and that of a permutation just before it."""
     sampler, rng = (
-        dyn.PlanSampler(n, BS, (POLICIES | IMBALANCE)[policy](skewed_labels(n)), n_epoch=8, seed=0),
+        dyn.PlanSampler(n, BS, (POLICIES | IMBALANCE | FASTER)[policy](skewed_labels(n)), n_epoch=8, seed=0),
         np.random.default_rng(0),
     )
     times = []
@@ -89,7 +98,10 @@ def planning(policy: str, n: int) -> Result:
         end = run_epoch(sampler, policy == "SkipNoisy")
         times.append((timed(lambda: rng.permutation(n)), timed(lambda: len(sampler)), end))
     permutation, plan, end = np.median(times[1:], axis=0)
-    return {"permutation": permutation, "plan": plan, "ratio": plan / permutation, "end_of_epoch": end}
+    result = {"permutation": permutation, "plan": plan, "ratio": plan / permutation, "end_of_epoch": end}
+    if "Length" in policy:
+        result["over_sort"] = plan / np.median([timed(lengths(range(n)).argsort) for _ in range(3)])
+    return result
 
 
 def judging(n: int) -> Result:
@@ -201,7 +213,7 @@ def in_new_process(work: Callable[[int], Result], n: int) -> Result:
 
 def runs(quick: bool) -> Iterator[Run]:
     small, large = (20_000, 20_000) if quick else (10**6, 10**7)
-    for policy in POLICIES | IMBALANCE:
+    for policy in POLICIES | IMBALANCE | FASTER:
         for n in sorted({small, large}):
             yield {"task": "plan", "policy": policy, "n": n}, partial(planning, policy, n)
     yield {"task": "judge", "n": large}, partial(judging, large)

@@ -102,11 +102,12 @@ def learner(
     pretrained: bool = False,
     model: Callable[[], nn.Module] | None = None,
     loss_func: Any = None,
+    bs: int | None = None,
     **loader_kwargs: Any,
 ) -> Any:
     """Without a policy, each epoch is a true permutation."""
     set_seed(seed)
-    bs = 32 if pretrained else BS
+    bs = bs or (32 if pretrained else BS)
     train = (loader or gathering(TfmdDL))(
         TensorDataset(*data.train), bs=bs, shuffle=True, drop_last=True, num_workers=0, **loader_kwargs
     )
@@ -137,13 +138,14 @@ def train(
     cbs: Sequence[Any] = (),
     fine_tune: bool = False,
     score: Callable[[Tensor, Tensor], Result] | None = None,
+    lr: float = LR,
 ) -> Result:
     """Fit, validating after each epoch as a user would. The time is that of the whole call."""
     count, wall, cpu = CountRows(), time.perf_counter(), time.process_time()
     if fine_tune:
-        learn.fine_tune(epochs, LR, lr_mult=10, cbs=[*cbs, count])
+        learn.fine_tune(epochs, lr, lr_mult=10, cbs=[*cbs, count])
     else:
-        learn.fit_one_cycle(epochs, LR, cbs=[*cbs, count])
+        learn.fit_one_cycle(epochs, lr, cbs=[*cbs, count])
     result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
     result |= {"passes": count.rows / len(learn.dls.train_ds), "test_loss": float(learn.final_record[1])}
     return result | (score or scores)(*learn.get_preds())
