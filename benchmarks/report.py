@@ -10,7 +10,7 @@ from IPython.display import Markdown
 
 from .runs import RESULTS
 
-PLOT = RESULTS.parents[1] / "nbs" / "images" / "accuracy_against_time.png"
+PLOT = RESULTS.parents[1] / "nbs" / "images" / "accuracy_against_passes.png"
 
 
 def load(suite: str, **only: Any) -> pd.DataFrame:
@@ -54,16 +54,13 @@ def hardware() -> Any:
 
 def draw_plot() -> None:
     runs, (figure, ax) = load("faster", task="fashion"), plt.subplots(figsize=(6.4, 3.8), layout="constrained")
-    runs["method"] = runs.method.replace(
-        {"full": "plain: 4, 6 and 12 epochs", "fewer epochs": "plain: 4, 6 and 12 epochs"}
-    )
-    for (method, of_method), marker in zip(runs.groupby("method", sort=False), "os^Dv"):
-        points = of_method.groupby("budget")[["cpu_seconds", "accuracy"]]
-        mean, spread = points.mean(), points.std()
-        ax.errorbar(mean.cpu_seconds, mean.accuracy, spread.accuracy, marker=marker, capsize=3, label=str(method))
-    ax.set(
-        xlabel="CPU seconds for the whole fit, one thread", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds"
-    )
+    runs["method"] = runs.method.replace(dict.fromkeys(["full", "fewer epochs"], "plain: 4, 6 and 12 epochs"))
+    runs.loc[(runs.method == "SkipEasy") & (runs.budget == "auto"), "method"] = "SkipEasy('auto')"
+    for (method, of_method), marker in zip(runs.groupby("method", sort=False), "os^Dv*", strict=True):
+        points = of_method.groupby(of_method.budget.astype(str))
+        mean = points[["passes", "accuracy"]].mean().assign(spread=points.accuracy.std()).sort_values("passes")
+        ax.errorbar(mean.passes, mean.accuracy, mean.spread, marker=marker, capsize=3, label=str(method))
+    ax.set(xlabel="passes over the training set", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds")
     ax.set_xlim(left=0)
     ax.grid(alpha=0.3)
     ax.legend(loc="lower right")

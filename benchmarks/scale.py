@@ -74,8 +74,11 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def run_epoch(sampler: dyn.PlanSampler, classify: bool = False) -> float:
-    """Report made-up results for an epoch. Gives the time of the last update, which is the one that ends it."""
+def run_epoch(sampler: dyn.PlanSampler, classify: bool = False, lasting: bool = False) -> float:
+    """Report made-up results for an epoch. Gives the time of the last update, which is the one that ends it.
+
+    With `lasting`, a tenth of the samples are always the hard ones. 'auto' skips nothing if losses are pure chance.
+    """
     last = 0.0
     for batch in sampler:
         idx, extra = torch.from_numpy(np.array(batch)), {}
@@ -83,7 +86,8 @@ def run_epoch(sampler: dyn.PlanSampler, classify: bool = False) -> float:
             pred = torch.randn(len(idx), 2) + 4 * torch.nn.functional.one_hot((idx + (idx % 20 < 2)) % 2, 2)
             extra = {"pred": pred, "yb": idx % 2}
         sampler.weights(idx)
-        last = timed(partial(sampler.update, idx, -torch.rand(len(idx)).log(), **extra))
+        losses = -torch.rand(len(idx)).log() * (1 + 30 * (idx % 10 == 0) if lasting else 1)
+        last = timed(partial(sampler.update, idx, losses, **extra))
     return last
 
 
@@ -95,7 +99,7 @@ def planning(policy: str, n: int) -> Result:
     )
     times = []
     for _ in range(7 if n <= 10**6 else 4):
-        end = run_epoch(sampler, policy == "SkipNoisy")
+        end = run_epoch(sampler, policy == "SkipNoisy", lasting="auto" in policy)
         times.append((timed(lambda: rng.permutation(n)), timed(lambda: len(sampler)), end))
     permutation, plan, end = np.median(times[1:], axis=0)
     result = {"permutation": permutation, "plan": plan, "ratio": plan / permutation, "end_of_epoch": end}
