@@ -8,7 +8,7 @@ from setuptools import setup
 parser = ConfigParser()
 parser.read_string((Path(__file__).parent / "settings.ini").read_text(encoding="utf-8"))
 settings = parser["DEFAULT"]
-name = settings["lib_name"]
+name, extras = settings["lib_name"], ("distributed", "test", "dev", "bench")
 
 setup(
     author=settings["author"],
@@ -16,6 +16,6 @@ setup(
     keywords=settings["keywords"].split(),
     classifiers=["Programming Language :: Python :: 3", "Typing :: Typed"],
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("distributed", "dev", "bench")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in extras},
     entry_points={"console_scripts": settings["console_scripts"].split(), "nbdev": [f"{name}={name}._modidx:d"]},
 )
