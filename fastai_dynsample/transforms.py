@@ -9,6 +9,7 @@ __all__ = ['SampleTransform', 'AugmentIf']
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fasttransform import Pipeline, Transform
 
 from fastai_dynsample.core.checks import Array, mask
 from fastai_dynsample.core.stats import SampleStats, made_up, store_of
+from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.loader import training_batch
 
 # %% ../nbs/transforms.ipynb #8a535f1c
@@ -96,7 +98,8 @@ class AugmentIf(SampleTransform):
         self._chosen: tuple[object, Array] | None = None  # The mask, and the stats and epoch that it is for
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_chosen": None}
+        in_worker = get_spawning_popen() is not None  # A worker runs no batch transform, and a lambda does not pickle
+        return {**self.__dict__, "_chosen": None, **({"when": None} if in_worker else {})}
 
     def _rows(self) -> Array:
         idx, stats = self._batch()
@@ -115,7 +118,7 @@ class AugmentIf(SampleTransform):
         def taken(part: Any) -> Any:
             if isinstance(part, tuple | list):
                 return tuple(map(taken, part))
-            return part[rows] if has_rows(part) else part
+            return part.index_select(0, sent(rows, part.device)) if has_rows(part) else part
 
         def merged(part: Any, new: Any) -> Any:
             if isinstance(part, tuple | list):
@@ -127,9 +130,7 @@ class AugmentIf(SampleTransform):
                     f"`tfms` changed the shape of rows from {tuple(part.shape[1:])} to {tuple(new.shape[1:])}, so "
                     "they no longer fit beside the others. Leave out `size`, and resize outside AugmentIf."
                 )
-            part = part.clone()
-            part[rows] = new.as_subclass(torch.Tensor).to(part.dtype)
-            return part
+            return part.index_copy(0, sent(rows, part.device), new.as_subclass(torch.Tensor).to(part.dtype))
 
         if not len(rows):
             return b

@@ -68,11 +68,18 @@ website:
           - core/noise.ipynb
           - core/trust.ipynb
           - core/doubts.ipynb
+          - core/extremes.ipynb
           - data/source.ipynb
+          - data/batches.ipynb
+          - data/devices.ipynb
+          - data/trials.ipynb
           - data/collate.ipynb
           - data/feeds.ipynb
+          - data/values.ipynb
           - data/targets.ipynb
           - data/catalog.ipynb
+          - data/likeness.ipynb
+          - data/identity.ipynb
           - data/scores.ipynb
           - data/tasks.ipynb
           - data/loss_facts.ipynb
@@ -88,6 +95,9 @@ website:
           - training/run.ipynb
           - training/learner.ipynb
           - training/loaders.ipynb
+          - training/graphs.ipynb
+          - training/outputs.ipynb
+          - training/weighing.ipynb
           - training/step.ipynb
           - training/column.ipynb
           - training/loop.ipynb

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -299,3 +300,11 @@ def run_python(*args, env=None, timeout=300, check=True):
     done = subprocess.run([sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=timeout)
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_ranks(world, *args, env=LOOPBACK):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    options = ["--nnodes=1", f"--nproc_per_node={world}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    return run_python("-m", "torch.distributed.run", *options, *args, env=env)

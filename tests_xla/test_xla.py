@@ -1,5 +1,8 @@
 """Real runs on torch-xla's CPU backend. `make test-xla` makes the environment."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ import torch_xla
 from fastai.callback.all import Callback
 from fastai.data.all import DataLoaders, TfmdDL
 from fastai.optimizer import SGD
-from support import Net, make_learner, tensors
+from support import ROOT, Net, make_learner, tensors
 from torch.utils.data import DataLoader, TensorDataset
 from torch_xla.debug import metrics
 
@@ -92,3 +95,16 @@ def test_callbacks_under_a_learner():
     assert next(learn.model.parameters()).is_xla and sync.counts[1] == sync.counts[-1]
     assert learn.recorder.values[-1][1] < 0.5
     assert np.isfinite(easy.stats.margin[easy.stats.seen > 0]).all()
+
+
+def test_the_manuals_recipe_trains_on_all_the_data_of_one_chip():
+    cells = json.loads((ROOT / "nbs/training/plan_loader.ipynb").read_text(encoding="utf-8"))["cells"]
+    (recipe,) = re.findall(
+        r"```python\n(.*?)```", "".join(line for cell in cells for line in cell["source"]), re.DOTALL
+    )
+    exec(recipe, scope := {"PlanLoader": dyn.PlanLoader, "ds": DATA, "policies": [dyn.TrackSamples()]})
+    loader = scope["loader"]
+    for idx, x, _ in loader:
+        loader.update(idx.to(x.device), x[:, 0] * loader.weights(idx).sign())
+        torch_xla.sync()
+    assert loader.stats.loss.tolist() == list(range(len(DATA)))

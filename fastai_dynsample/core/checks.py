@@ -12,6 +12,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 # %% ../../nbs/core/checks.ipynb #59fd849d
@@ -109,14 +110,33 @@ def mask(name: str, value: Any, n: int) -> Array:
     return array
 
 
+def as_numbers(name: str, array: Array, strict: bool = True) -> Array:
+    "The vector `array` as floats, with NaN for what is missing or, unless `strict`, no number. Text may spell one."
+    if array.dtype.kind in "biuf":
+        return array if array.dtype.kind == "f" else array.astype(np.float64)
+    if array.dtype.kind in "mMc" or pd.api.types.infer_dtype(array).startswith(("date", "time", "period", "complex")):
+        raise TypeError(
+            f"`{name}` must give plain numbers, got values such as {array[0]}, which have no one size. Convert them, "
+            "for instance with `.dt.total_seconds()`."
+        )
+    cells = pd.Series([cell[0] if isinstance(cell, tuple) and len(cell) == 1 else cell for cell in array], dtype=object)
+    numbers: Array = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    if strict and (bad := np.isnan(numbers) & cells.notna().to_numpy()).any():
+        raise TypeError(
+            f"`{name}` must give numbers, but {where(bad)} are not, such as {array[bad].tolist()[0]!r:.60}."
+        )
+    return numbers
+
+
+def inside(name: str, values: Array, allowed: Array) -> Array:
+    "The vector `values`, in which those that are not `allowed` repeat one that is. Other splits' rows may be blank."
+    values = vector(name, values, len(allowed))
+    return values if allowed.all() else values[np.where(allowed, np.arange(len(values)), allowed.argmax())]
+
+
 def amounts(name: str, value: Any, n: int) -> Array:
     "`value` as `n` floats, finite and not negative."
-    array = vector(name, value, n)
-    if array.dtype.kind != "f":
-        try:
-            array = array.astype(np.float64)
-        except (TypeError, ValueError):
-            raise TypeError(f"`{name}` must give numbers, got values such as {array[0]!r}.") from None
+    array = as_numbers(name, vector(name, value, n))
     if n and not (array.min() >= 0 and array.max() <= np.finfo(np.float32).max):
         bad = ~((array >= 0) & (array <= np.finfo(np.float32).max))
         raise ValueError(

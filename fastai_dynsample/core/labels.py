@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/core/labels.ipynb #d2d01f61
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -86,11 +86,14 @@ def as_keys(name: str, values: Any, pool: Array, vocab: list[Any] | None = None)
     return Classes(codes, names, np.bincount(found), _sorted_ranks(name, uniques))
 
 
-def check_names(name: str, groups: Classes, pool: Array) -> Classes:
+AnyLabels = TypeVar("AnyLabels", bound=Classes | Tags)
+
+
+def check_names(name: str, groups: AnyLabels, pool: Array, may_be_blank: bool = False) -> AnyLabels:
     "`groups`, unless blank cells make one. Warns if names look merged by rounding, or like one typed in two ways."
     names = pd.DataFrame(groups.names)  # A column for each that the names are made of
     floats = names.select_dtypes(float).to_numpy()
-    if len(large := floats[abs(floats) > 2**24]) and (large == large.astype(np.float32)).all():
+    if len(large := floats[(abs(floats) > 2**24) & (floats % 1 == 0)]) and (large == large.astype(np.float32)).all():
         warnings.warn(
             f"`{name}` has floats such as {large[0]:.0f}, which are too large for single precision to tell apart. "
             "fastai's tables store floats that way, so different ones may have merged. Make them integers or text.",
@@ -99,14 +102,22 @@ def check_names(name: str, groups: Classes, pool: Array) -> Classes:
     if not (texts := [column for column in names if isinstance(names[column][0], str)]):
         return groups
     for column in texts:
-        names[column] = names[column].str.normalize("NFKC").str.strip().str.casefold()
+        names[column] = names[column].str.normalize("NFKC").str.replace("[\u200b\ufeff]", "", regex=True)
+        names[column] = names[column].str.split().str.join(" ").str.casefold()
     is_blank = (names[texts] == "").any(axis=1).to_numpy()
-    _refuse_missing(name, is_blank[pick(groups.codes, pool)], pool, len(groups.codes))
+    if not may_be_blank:
+        _refuse_missing(name, is_blank[pick(groups.codes, pool)], pool, len(groups.codes))
+    elif is_blank.any():
+        warnings.warn(
+            f"`{name}` has blank cells, which count as a value of their own: {groups.names[is_blank.argmax()]!r}. If "
+            "they are missing values, fill them in or remove those samples.",
+            stacklevel=2,
+        )
     if len(again := np.flatnonzero(names.duplicated())):
         first = int((names == names.iloc[again[0]]).all(axis=1).argmax())
         warnings.warn(
-            f"`{name}` has {groups.names[first]!r} and {groups.names[again[0]]!r}, which differ only in case, outer "
-            f"spaces or Unicode form ({len(again)} such in all). They count as two. If they are one, spell them alike.",
+            f"`{name}` has {groups.names[first]!r} and {groups.names[again[0]]!r}, which differ only in case, spaces "
+            f"or Unicode form ({len(again)} such in all). They count as two. If they are one, spell them alike.",
             stacklevel=2,
         )
     return groups
@@ -119,7 +130,11 @@ def as_labels(name: str, values: Any, pool: Array, vocab: list[Any] | None = Non
         _refuse_missing(name, np.array([not isinstance(row, tuple) for row in rows]), pool, n)
         sets = [dict.fromkeys(row) for row in rows]
         idx = np.repeat(pool, [len(row) for row in sets])
-        tags = np.array([tag for row in sets for tag in row], dtype=object)
+        tags = np.fromiter((tag for row in sets for tag in row), object)
+        if any(isinstance(tag, tuple) for tag in tags[:1000]):
+            raise ValueError(
+                f"`{name}` has rows of rows, such as boxes, which name no class. Pass classes as `{name}=`."
+            )
         _refuse_missing(name, np.isin(pool, idx[pd.isna(tags)]), pool, n)
     elif values.ndim == 2 and values.shape[1] > 1:
         _refuse_missing(name, pd.isna(rows).any(axis=1), pool, n)
@@ -149,15 +164,27 @@ def class_names(codes: Array, vocab: list[Any] | None) -> Array:
     return np.asarray(np.fromiter([*vocab, None], object)[codes])
 
 
-def binned(name: str, values: Any, pool: Array, n_bins: int = 10) -> Any:
-    "A float target with more than `n_bins` values as the centres of equal-width bins. Anything else as it is."
+def binned(name: str, values: Any, pool: Array, n_bins: int = 10, whole_are_classes: bool | None = None) -> Any:
+    """A float target with more than `n_bins` values as the centres of equal-width bins. Anything else as it is.
+
+    Floats that are all whole numbers may be classes or a quantity. Unless `whole_are_classes` says which, it warns.
+    """
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f" or values.size != len(values):
         return values
     values = values.reshape(-1).astype(np.float64)
     rows = pick(values, pool)
     _refuse_missing(name, ~np.isfinite(rows), pool, len(values))
-    if len(pd.unique(rows)) <= n_bins:
+    if len(distinct := pd.unique(rows)) <= n_bins:
         return values
+    if whole_are_classes is not False and not (distinct % 1).any():
+        if whole_are_classes:
+            return values
+        warnings.warn(
+            f"`{name}` holds {len(distinct)} whole numbers as floats, as a column does once it has had a blank cell. "
+            f"They are taken for a quantity, and cut into {n_bins} bins. If they are classes, pass "
+            f"`{name}=values.astype(int)`; if not, `{name}=pd.cut(values, {n_bins})`.",
+            stacklevel=2,
+        )
     low, high = np.quantile(rows, [0.01, 0.99])  # Outliers join the end bins, or a few would be a class each
     low, high = (low, high) if low < high else (rows.min(), rows.max())
     width = (high - low) / n_bins

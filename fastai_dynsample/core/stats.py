@@ -34,6 +34,8 @@ class Visits:
     measured: Array | None = None  # What a policy's `measure_rows` gave
     task: str = "classes"
     doubts: Array | None = None  # For the other tasks, rows of: doubt, part, given, expected, label_mark
+    diverged: bool = False  # Were the losses far above any earlier epoch's? Then they are all NaN here
+    rescaled: bool = False  # Are the earlier epochs' losses of another order of size than these?
 
     def with_loss(self, n: int) -> Array:
         "Which of `n` samples gave a finite loss, as ascending indices."
@@ -113,6 +115,7 @@ class Store:
     wanted: set[str] = field(default_factory=set)  # The fields that hooks have read
     task: str = "classes"  # Of the latest scores: 'classes', 'tags', 'values' or 'positions'
     unscored: str = ""  # Why the latest fit's rows were not scored
+    levels: dict[str, Any] = field(default_factory=dict)  # How large losses and scores have been: see `extremes`
     is_predicted: bool = False  # Are these from one pass of prediction, and not from training?
 
     def __getstate__(self) -> dict[str, Any]:
@@ -246,6 +249,13 @@ def record(stats: SampleStats, visits: Visits) -> None:
     for idx, doubts in _by_sample(visits.idx, visits.doubts):
         _record_doubts(store, idx, doubts)
     stats.epochs += 1
+
+
+def forget(stats: SampleStats, idx: Array | slice, keep: tuple[str, ...] = ()) -> None:
+    "Blank what has been measured of these samples, but for the fields to `keep`. Their visits still count."
+    for name, array in store_of(stats).arrays.items():
+        if name not in ("seen", "last_epoch", *keep):
+            array[idx] = STORED_BLANKS[name]
 
 
 def _record_scores(store: Store, idx: Array, scores: Array) -> None:

@@ -6,51 +6,48 @@
 __all__ = []
 
 # %% ../../nbs/data/catalog.ipynb #a6b243ec
-import hashlib
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.labels import class_names
-from fastai_dynsample.data.collate import is_plain, unwrap_subsets
+from fastai_dynsample.data.collate import unwrap_subsets
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.data.targets import (
     Targets,
-    column,
     input_files,
+    items_of,
     label_list,
     label_reader,
     loaded_targets,
     rows_of,
-    some_labels,
     stored_targets,
     table_columns,
     vocab_of,
 )
+from fastai_dynsample.data.values import column, combined, from_arrow
 
 # %% ../../nbs/data/catalog.ipynb #e0245ad5
+OTHER_LABELS = "The dataset's `.targets` are not the classes that its batches have. Pass those as `labels=`."
+
+
 def _ascending(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all())
-
-
-def _token(item: Any) -> str:
-    "What identifies an item on any machine."
-    if isinstance(item, str | PurePath):
-        return "/".join(PurePath(item).parts[-2:])
-    return str(item) if isinstance(item, int | np.integer) else ""
 
 
 class Catalog:
     "The samples of a training dataset, or just their number."
 
     mask_codes: list[Any] | None = None  # The names of a mask's classes, which fastai keeps on the loader
+    last_is_target = False  # Is it known that the last part of an item is its one target?
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -72,19 +69,7 @@ class Catalog:
     @cached_property
     def items(self) -> Any:
         "What the samples were made from (file names, a DataFrame), if known."
-        if is_a(self._root, "Tabular", "Datasets", "TfmdLists"):
-            items = self._root.items
-        elif isinstance(samples := getattr(self._root, "__dict__", {}).get("samples"), list) and len(samples) == len(
-            self._root
-        ):
-            items = [sample[0] if isinstance(sample, tuple) else sample for sample in samples]  # torchvision's folders
-        else:
-            return None
-        if self._positions is not None:
-            return (
-                items.iloc[self._positions] if hasattr(items, "iloc") else [items[i] for i in self._positions.tolist()]
-            )
-        return items if hasattr(items, "columns") or not hasattr(items, "iloc") else items.tolist()
+        return items_of(self.dataset)
 
     @cached_property
     def split(self) -> tuple[Array, int] | None:
@@ -96,10 +81,8 @@ class Catalog:
             numbered = labels.dtype.kind in "iu" and np.array_equal(np.sort(labels), np.arange(len(labels)))
             return (self.items.index.to_numpy(), len(labels)) if numbered else None
         if is_a(self.dataset, "Datasets", "TfmdLists") and self.dataset.split_idx is not None:
-            splits = [
-                np.array([] if isinstance(split, slice) else list(split), np.int64) for split in self.dataset.splits
-            ]
-            if len(splits[self.dataset.split_idx]) == self.n > 0:
+            splits = [np.array(list(s) if np.iterable(s) else [], np.int64) for s in self.dataset.splits]
+            if self.dataset.split_idx < len(splits) and len(splits[self.dataset.split_idx]) == self.n > 0:
                 return splits[self.dataset.split_idx], int(np.concatenate(splits).max()) + 1
         return None
 
@@ -111,33 +94,14 @@ class Catalog:
         return (self.split is None or _ascending(self.split[0])) and (self.members is None or _ascending(self.members))
 
     @cached_property
-    def fingerprint(self) -> str:
-        "A digest of the split that survives a move to another folder, a new image size and new transforms."
-        some = slice(None, None, max(1, self.n // 256))
-        parts: list[Any] = [
-            np.array([self.n]),
-            self.usable,
-            None if self._is_table or not self.split else self.split[0],
-        ]
-        if isinstance(self.items, pd.DataFrame):
-            parts.append(np.array([str(label) for label in self.items.index[some]]))
-            parts.append(self.items.index.to_numpy(np.int64) if self.items.index.dtype.kind in "iu" else None)
-            parts.append(self._root.targ.to_numpy(np.float32)[some] if self._is_table else None)
-        elif self.items is not None:
-            parts.append(np.array([_token(self.items[i]) for i in range(self.n)[some]]))
-        elif is_plain(self._root, tud.TensorDataset):
-            with np.errstate(over="ignore"):
-                parts += [as_array(t[:: max(1, len(t) // 32)]).astype(np.float16) for t in self._root.tensors]
-        elif self.dataset is not None and self.stored is not None:
-            parts.append(np.array([str(value) for value in self.stored.values[some]]))
-        if is_a(self.dataset, "Datasets") and self.vocab is not None:
-            parts.append(np.array(some_labels(self.dataset, range(0, self.n, max(1, self.n // 32)))))
-        return hashlib.sha256(b"|".join(part.tobytes() for part in parts if part is not None)).hexdigest()[:32]
-
-    @cached_property
     def stored(self) -> Targets | None:
         "The targets, if they can be had without loading the inputs."
         return None if self.dataset is None else stored_targets(self.dataset)
+
+    @property
+    def has_claimed_labels(self) -> bool:
+        "Have its labels been read from an attribute, such as `.targets`?"
+        return bool((stored := vars(self).get("stored")) and stored.claimed)
 
     @property
     def has_classes(self) -> bool:
@@ -157,63 +121,96 @@ class Catalog:
                 "Only the number of samples is known, so there are no labels to read. Pass the dataset, or `labels=`."
             )
         targets = self.stored or loaded_targets(self.dataset, self.pool)
+        if targets.has_rival and not self.last_is_target:
+            warnings.warn(
+                "An item has several parts that could be its label, and the last is taken. To say which it is, pass "
+                "`labels=`, such as `lambda item: item[1]`.",
+                stacklevel=2,
+            )
         if targets.skipped is not None and len(targets.skipped):
             self.usable = np.isin(np.arange(self.n), np.setdiff1d(self.pool, targets.skipped))
         return targets
 
     def labels(self, value: Any) -> Targets:
         "The labels that a policy was given, or else the targets."
-        return self.targets if value is None else Targets(self.values("labels", value))
+        return self.targets if value is None else Targets(self.values("labels", value, as_classes=True))
 
-    def values(self, name: str, value: Any) -> Any:
-        "A per-sample value in `idx` order."
-        frame = self.items if isinstance(self.items, pd.DataFrame) else None
+    def values(self, name: str, value: Any, as_classes: bool = False) -> Any:
+        "A per-sample value in `idx` order. `as_classes` says that rows of several columns are to be told apart."
         if callable(value):
-            if self.dataset is None:
-                raise ValueError(
-                    f"`{name}` is a function of the item, but only the number of samples is known. Pass the dataset."
-                )
-            items = self.items if frame is None else self._columns(name, list(frame.columns))
-            return column(
-                [
-                    value(item)
-                    for item in (map(self.dataset.__getitem__, range(self.n)) if items is None else rows_of(items))
-                ]
-            )
-        if isinstance(value, str):
-            return column(self._columns(name, [value]).iloc[:, 0])
+            return column([value(item) for item in self._each_item(name)], name)
+        if isinstance(value, str) or self._names_columns(value):
+            frame = self._columns(name, [value] if isinstance(value, str) else list(value))
+            beside_the_target = as_classes and frame.shape[1] > 1 and len(targets := self.target_names or []) == 1
+            if beside_the_target and targets[0] in frame:  # Then columns of 0 and 1 are no tags
+                return combined(frame)
+            return column(frame, name, as_classes)
         if not hasattr(value, "__len__") or isinstance(value, dict | set) or getattr(value, "ndim", 1) == 0:
             raise TypeError(
                 f"`{name}` must be a list, array, tensor, Series or column name, got {type(value).__name__}."
             )
-        few_names = (
-            frame is not None
-            and isinstance(value, list | tuple)
-            and 0 < len(value) <= frame.shape[1]
-            and all(isinstance(v, str) for v in value)
-        )
-        if few_names and (len(value) != self.n or set(value) <= set(self.items.columns)):
-            return self._columns(name, list(value)).to_numpy()
-        if isinstance(value, pd.Series | pd.DataFrame):
-            by_idx = value.index.name == "idx"  # As from `to_df`, unless the user's own index has that name
-            if frame is not None and (not by_idx or frame.index.name == "idx"):
-                return column(self._aligned(name, value, frame.index))
-            if by_idx and np.array_equal(value.index.sort_values(), np.arange(self.n)):
-                return column(value.sort_index())
-        return self.placed(name, column(value))
+        if isinstance(value, pd.Series | pd.DataFrame) and (aligned := self._by_index(name, value)) is not None:
+            return column(aligned, name, as_classes)
+        return self.placed(name, column(value, name, as_classes))
+
+    def _each_item(self, name: str) -> Any:
+        if self.dataset is None:
+            raise ValueError(
+                f"`{name}` is read from the items, but only the number of samples is known. Pass the dataset."
+            )
+        if isinstance(self.items, pd.DataFrame):
+            return rows_of(self._columns(name, list(self.items.columns)))
+        return map(self.dataset.__getitem__, range(self.n)) if self.items is None else self.items
+
+    @property
+    def column_names(self) -> list[Any]:
+        "Of the items' DataFrame, or of a Hugging Face dataset."
+        if is_a(self._root, "Dataset", package="datasets"):
+            return list(self._root.column_names)
+        return list(self.items.columns) if isinstance(self.items, pd.DataFrame) else []
+
+    def _names_columns(self, value: Any) -> bool:
+        "Is it a list of column names, and not of the samples' own texts?"
+        known = self.column_names
+        is_few = isinstance(value, list | tuple) and 0 < len(value) <= len(known)
+        return is_few and all(isinstance(v, str) for v in value) and (len(value) != self.n or set(value) <= set(known))
+
+    def _by_index(self, name: str, value: Any) -> Any:
+        "A Series or DataFrame in `idx` order, or None if it goes by position."
+        index, frame = value.index, self.items if isinstance(self.items, pd.DataFrame) else None
+        by_idx = index.name == "idx"  # As from `to_df`, unless the user's own index has that name
+        if frame is not None and (not by_idx or frame.index.name == "idx"):
+            return self._aligned(name, value, frame.index)
+        if index.dtype.kind not in "iu" or not np.array_equal(index.sort_values(), np.arange(len(index))):
+            return None
+        if by_idx:
+            return value.sort_index() if len(index) == self.n else None
+        if not index.is_monotonic_increasing:
+            warnings.warn(
+                f"`{name}` has a shuffled index, and is read by position. If the dataset is in the same order, pass "
+                f"`{name}=values.to_numpy()`. If the index holds each sample's place, pass `values.sort_index()`.",
+                stacklevel=2,
+            )
+        return None
 
     def _columns(self, name: str, columns: list[Any]) -> pd.DataFrame:
-        if not isinstance(self.items, pd.DataFrame):
+        known = self.column_names
+        if absent := [c for c in columns if c not in known]:
+            first = None if self.dataset is None else next(iter(self._each_item(name)))
+            if isinstance(first, Mapping) and set(columns) <= set(first):
+                return pd.DataFrame({key: self.values(name, itemgetter(key)) for key in columns})
+            if known := known or list(first if isinstance(first, Mapping) else ()):
+                raise ValueError(f"`{name}` names the column {absent[0]!r}, but the columns are {known}.")
             raise ValueError(
-                f"`{name}={columns[0]!r}` names a column, but the items are not a DataFrame. Pass the values."
+                f"`{name}={columns[0]!r}` names a column, but the items are not a DataFrame, a Hugging Face dataset or "
+                "dicts. Pass the values."
             )
-        if absent := [c for c in columns if c not in self.items.columns]:
-            raise ValueError(
-                f"`{name}` names the column {absent[0]!r}, but the columns are {list(self.items.columns)}."
-            )
-        if not self._is_table:
+        if self._is_table:
+            frame = table_columns(self._root, columns)
+        elif self.items is None:  # A Hugging Face dataset gives whole columns, without running its transforms
+            frame = from_arrow(self._root.with_format("arrow", columns)[:])[columns]
+        else:
             return self.items[columns]
-        frame = table_columns(self._root, columns)
         return frame if self._positions is None else frame.iloc[self._positions]
 
     def _aligned(self, name: str, value: Any, index: pd.Index) -> Any:
@@ -265,15 +262,13 @@ class Catalog:
         hint = " A column name or a Series lines up by itself." if isinstance(self.items, pd.DataFrame) else ""
         raise ValueError(f"`{name}` has {length} values, but it needs {accepted}.{hint}")
 
-    def check_claimed_labels(self, idx: Array, target: Any) -> None:
-        "Refuse labels read from `.targets` if a batch shows that the dataset gives other classes."
+    def belies_labels(self, idx: Array, target: Any) -> bool:
+        "Does a batch show other classes than the labels that were read from an attribute, such as `.targets`?"
         used = self.__dict__.get("targets")
-        if used is not None and used.claimed and used.values.ndim == 1 and getattr(target, "shape", ()) == idx.shape:
-            claimed, given = np.asarray(used.values[idx]).tolist(), as_array(target).tolist()
-            if not len(set(zip(claimed, given))) == len(set(claimed)) == len(set(given)):
-                raise ValueError(
-                    "The dataset's `.targets` are not the classes that its items have. Pass those as `labels=`."
-                )
+        if used is None or not used.claimed or used.values.ndim != 1 or getattr(target, "shape", ()) != idx.shape:
+            return False
+        claimed, given = np.asarray(used.values[idx]).tolist(), as_array(target).tolist()
+        return not len(set(zip(claimed, given))) == len(set(claimed)) == len(set(given))
 
     def item_names(self) -> Any:
         "Each sample's file name or DataFrame index, or else its row in the source."

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
+from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.source import author, borrowed_rng
 
 # %% ../../nbs/data/collate.ipynb #5c51a881
@@ -73,10 +74,13 @@ def collate_fastai(dl: Any, items: list[Any]) -> tuple[Array | None, Any]:
     "`dl.do_batch(items)`, with the rows traced."
     before = list(items)
     after = dl.before_batch(items)
-    order = _trace(before, list(after))
+    order = _trace(before, given := list(after))
     if not len(after):
         return order, None
-    return order, dl.retain(dl.create_batch(after), items)
+    batch = dl.retain(dl.create_batch(after), items)
+    if len(after) == len(given) and (moved := _trace(given, list(after))) is not None:  # It sorted them in place
+        order = moved if order is None else order[moved]
+    return order, batch
 
 
 def collate_torch(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Array | None, Any]:
@@ -161,6 +165,21 @@ def probe(collate: Collate, load: Callable[[], list[Any]], may_vary: bool = Fals
             f"be traced to indices. {_REMEDY}"
         )
 
+
+def probe_gathering(collate: Collate, i: int) -> None:
+    "For a loader that collates indices: refuse if it makes different rows of the index `i`, and not by chance."
+    with borrowed_rng():
+        batches = [collate([i] * 3)[1] for _ in range(_REPEATS)]
+    tries = [[as_array(part) for part in leaves(batch) if part.ndim > 1 and len(part) > 1] for batch in batches]
+    if any(
+        first[0].tobytes() != first[1].tobytes() and all(np.array_equal(part, first) for part in rest)
+        for first, *rest in zip(*tries)
+    ):
+        raise ValueError(
+            "The loader's `create_batch` does not load the indices that it is given, so a plan would train on other "
+            "samples. tsai's does that unless it shuffles: pass `shuffle_train=True`."
+        )
+
 # %% ../../nbs/data/collate.ipynb #f0d83731
 def is_plain(dataset: Any, cls: Any) -> bool:
     "Is `dataset` a `cls` that gets its items as `cls` does?"
@@ -188,11 +207,12 @@ class WholeBatches:
         readers = (vars(cls) for cls in type(self.dataset).__mro__ if {"__getitem__", "__getitems__"} & set(vars(cls)))
         nearest: Mapping[str, Any] = next(readers, {})
         self.has_items = callable(nearest.get("__getitems__"))
+        self.keeps_order = nearest.get("__module__") == "datasets.arrow_dataset"  # Hugging Face's is known to
 
     def tensors(self, idx: Array) -> list[Tensor]:
         "The collated batch."
         rows = torch.from_numpy(idx if self.positions is None else self.positions[idx])
-        return [t.index_select(0, rows.to(t.device)).contiguous() for t in self.dataset.tensors]
+        return [t.index_select(0, sent(rows, t.device)).contiguous() for t in self.dataset.tensors]
 
     def items(self, idx: Array) -> list[Any] | None:
         "The batch's items, or None if `__getitems__` gives something else, such as a ready batch."
@@ -200,4 +220,16 @@ class WholeBatches:
             return None
         items = self.dataset.__getitems__((idx if self.positions is None else self.positions[idx]).tolist())
         self.has_items = isinstance(items, list) and len(items) == len(idx)
+        return items if self.has_items else None
+
+    def items_in_order(self, idx: Array) -> list[Any] | None:
+        "As `items`, once a trial has shown that they come as reading them one by one gives them."
+        items = self.items(idx) if self.has_items else None
+        if items is not None and not self.keeps_order:
+            with borrowed_rng():
+                backwards = self.items(idx[::-1]) or ()
+            ours, theirs = list(map(repr, items)), list(map(repr, backwards))[::-1]
+            with borrowed_rng():
+                alone = self.dataset[int(idx[0] if self.positions is None else self.positions[idx[0]])]
+            self.has_items = self.keeps_order = ours == theirs and ours[0] == repr(alone)
         return items if self.has_items else None

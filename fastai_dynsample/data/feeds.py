@@ -22,7 +22,7 @@ from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
-from fastai_dynsample.data.collate import WholeBatches, collate_fastai, collate_torch, is_noop, probe
+from fastai_dynsample.data.collate import WholeBatches, collate_fastai, collate_torch, is_noop, probe, probe_gathering
 from fastai_dynsample.data.source import author, borrowed_rng, generator_states, set_generator_states
 
 # %% ../../nbs/data/feeds.ipynb #a2d83fd2
@@ -109,6 +109,11 @@ class FastaiFeed(DataLoader):
             idx = _some(idx, _PROBE_SIZE)
             self.dl.before_iter()
             probe(partial(collate_fastai, self.dl), lambda: [item for item in self._load(idx) if item is not None])
+            if self.plan is not None and author(self.dl, "do_item") is None and (np.diff(self.plan.idx) != 1).any():
+                with borrowed_rng():
+                    gathers = isinstance(item := self.dl.do_item(first := int(idx.min())), int) and item == first
+                if gathers:
+                    probe_gathering(partial(collate_fastai, self.dl), first)
 
     @property
     def _gathers(self) -> bool:

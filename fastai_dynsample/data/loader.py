@@ -35,6 +35,7 @@ class Feed:
     def __init__(self, dl: Any, traced: bool = True, counts_rows: bool = True) -> None:
         "Unless `traced`, nobody reads the rows. Unless it `counts_rows`, a batch may have several for each sample."
         self.dl, self.counts_rows, self.probed = dl, traced and counts_rows, not traced
+        self.device: Any = None  # The rank's, which comes before the loader's own
         self.torch_feed = None if isinstance(dl, DataLoader) else TorchFeed(dl)
 
     def batches(
@@ -67,12 +68,18 @@ class Feed:
             yield rows, batch
         bookmark.arrive()
 
+    def load(self, idx: Array) -> Any:
+        "One batch of these samples, made in this process, beside any pass that is under way."
+        if self.torch_feed is not None:
+            return self.dl.collate_fn([self.dl.dataset[i] for i in idx.tolist()])
+        return self._finish(self.dl.do_batch([self.dl.do_item(i) for i in idx.tolist()]), None)
+
     def _finish(self, batch: Any, context: tuple[Array, SampleStats] | None) -> Any:
         "What a fastai loader does to a batch in the main process."
         if self.dl.pin_memory and type(batch) is list:
             batch = tuple(batch)
-        if self.dl.device is not None:
-            batch = to_device(batch, self.dl.device)
+        if (device := self.dl.device if self.device is None else self.device) is not None:
+            batch = to_device(batch, device)
         token = training_batch.set(context)
         try:
             return self.dl.after_batch(batch)

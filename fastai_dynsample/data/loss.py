@@ -7,8 +7,8 @@ __all__ = ['UnreducedLoss']
 
 # %% ../../nbs/data/loss.ipynb #1d4f6cfb
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,50 +18,14 @@ from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import function
+from fastai_dynsample.data.batches import Axes, bare, mapped, plain, take_rows, tensors_in
 from fastai_dynsample.data.collate import leaves
-from fastai_dynsample.data.source import borrowed_rng
+from fastai_dynsample.data.devices import as_losses, device_in, sent
+from fastai_dynsample.data.trials import attempt, untouched
 
 # %% ../../nbs/data/loss.ipynb #78b75b92
 class NoSampleLoss(ValueError):
     "The loss has no value for a single sample."
-
-
-def bare(tensor: Tensor) -> Tensor:
-    "`tensor` detached, and without a fastai subclass, which slows every operation."
-    tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def plain(obj: Any) -> Any:
-    "`obj` detached and in at least single precision. Tensor subclasses are kept, since a loss may dispatch on them."
-    if isinstance(obj, Tensor):
-        obj = obj.detach() if obj.requires_grad else obj
-        return obj.float() if obj.dtype in (torch.float16, torch.bfloat16) else obj
-    if type(obj) in (tuple, list):
-        return type(obj)(map(plain, obj))
-    return {key: plain(part) for key, part in obj.items()} if type(obj) is dict else obj
-
-
-def rebuilt(obj: Any, change: Callable[[Any], Any]) -> Any:
-    "A mapping, list or tuple like `obj`, with `change` applied to its parts."
-    if isinstance(obj, Mapping):
-        parts = {key: change(part) for key, part in obj.items()}
-        return parts if type(obj) is dict else type(obj)(**parts)
-    return type(obj)(*map(change, obj)) if hasattr(obj, "_fields") else type(obj)(map(change, obj))
-
-
-def _is_ragged(obj: Any, bs: int) -> bool:
-    "Is it a list with an entry for each of `bs` samples, and not a list of batches?"
-    return isinstance(obj, list | tuple) and len(obj) == bs and any(getattr(p, "shape", ())[:1] != (bs,) for p in obj)
-
-
-def _rows(obj: Any, rows: slice, bs: int) -> Any:
-    "Some rows of whatever in `obj` has one entry for each of `bs` samples."
-    if isinstance(obj, Tensor):
-        return obj[rows] if obj.shape[:1] == (bs,) else obj
-    if _is_ragged(obj, bs):
-        return obj[rows]
-    return rebuilt(obj, lambda part: _rows(part, rows, bs)) if isinstance(obj, Mapping | list | tuple) else obj
 
 
 def inner_loss(loss_func: Any) -> Any:
@@ -82,12 +46,20 @@ def is_cross_entropy(loss_func: Any) -> bool:
 
 # %% ../../nbs/data/loss.ipynb #2cf87858
 _TRIAL_ROWS = 16
+MADE_IN_THE_MODEL = (
+    "The loss uses a value that the model has worked out for the whole batch, such as its own `loss`, so it has none "
+    "for a single sample. Compute the loss from the logits in `loss_func`, or say how to find each sample's with "
+    "`loss_func=UnreducedLoss(loss_func, per_sample=...)`."
+)
 
 
 class SampleLosses:
     "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
 
-    logits: Callable[[Any], Any] | None = None  # An older export lacks it
+    logits: Callable[[Any], Any] | None = None  # An older export lacks it, and the next three
+    axes: Axes | None = None  # Those of the output and the targets, unless they are batch-first
+    as_given: bool | None = None  # Does the loss need the precision that it trains in? None until it has run
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # As it trains in
 
     def __init__(self, loss_func: Any, per_sample: Callable[..., Any] | None = None) -> None:
         self.loss_func, self.per_sample = loss_func, per_sample
@@ -102,22 +74,40 @@ class SampleLosses:
     def __call__(self, pred: Any, yb: tuple[Any, ...], bs: int | None = None) -> Tensor:
         if self.route == "direct":  # The usual case, which needs none of the care below
             return self.direct(pred, yb, bs or len(pred))
-        pred, yb = plain(pred), tuple(map(plain, yb))
-        may_be_random = self.per_sample is not None or not is_stock(self.loss_func)
-        with torch.no_grad(), borrowed_rng() if may_be_random else nullcontext():
-            if self.per_sample is not None:
-                return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
-            bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
-            if not self.route and bs > _TRIAL_ROWS and is_stock(self.loss_func):  # A few rows show the best route
-                few = partial(_rows, rows=slice(_TRIAL_ROWS), bs=bs)
-                _attempt(self._choose, few(pred), tuple(map(few, yb)), _TRIAL_ROWS)
-            losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
+        device = device_in(pred)
+        with torch.no_grad():
+            if self.per_sample is None and is_stock(self.loss_func):
+                return self._measure(plain(pred), plain(yb), bs)
+            with untouched(device, self.per_sample or inner_loss(self.loss_func)):
+                if not self.as_given:
+                    try:
+                        losses, self.as_given = self._measure(plain(pred), plain(yb), bs), False
+                        return sent(losses, device)
+                    except RuntimeError:  # As from a network in half precision
+                        if self.as_given is False:
+                            raise
+                with self.autocast():
+                    pred, yb = mapped((pred, yb), Tensor.detach)
+                    losses, self.as_given = self._measure(pred, yb, bs), True
+                return sent(losses, device)
+
+    def _measure(self, pred: Any, yb: tuple[Any, ...], bs: int | None) -> Tensor:
+        if self.per_sample is not None:
+            return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
+        bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
+        if not self.route and bs == 1 and all(sizes == [1] for part in (pred, *yb) if (sizes := _sizes(part))):
+            return self._reduced(pred, yb).reshape(1)  # One row cannot tell the routes apart, and needs none
+        if not self.route and bs > _TRIAL_ROWS and is_stock(self.loss_func):  # A few rows show the best route
+            attempt(device_in(pred), self._choose, *self._some(pred, yb, slice(_TRIAL_ROWS), bs), _TRIAL_ROWS)
+        losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
         return losses
 
+    def _some(self, pred: Any, yb: tuple[Any, ...], rows: slice, bs: int) -> tuple[Any, tuple[Any, ...]]:
+        pred, *targets = take_rows((pred, *yb), rows, bs, self.axes)
+        return pred, tuple(targets)
+
     def _given(self, losses: Any, sizes: list[int]) -> Tensor:
-        if isinstance(losses, list | tuple):
-            losses = torch.stack([torch.as_tensor(loss) for loss in losses])
-        result = torch.as_tensor(losses).as_subclass(Tensor)
+        result = as_losses(losses)
         if not any(result.shape in ((bs,), (bs, 1)) for bs in sizes):
             raise ValueError(
                 f"`per_sample` must give one loss a sample, shape ({sizes[0]},), got shape {tuple(result.shape)}."
@@ -142,8 +132,7 @@ class SampleLosses:
 
     def by_rows(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "The definition: one call a sample."
-        rows = [slice(i, i + 1) for i in range(bs)]
-        return torch.stack([self._reduced(_rows(pred, r, bs), tuple(_rows(y, r, bs) for y in yb)) for r in rows])
+        return as_losses([self._reduced(*self._some(pred, yb, slice(i, i + 1), bs)) for i in range(bs)])
 
     def unreduced(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "One call with `reduction='none'`."
@@ -183,16 +172,22 @@ class SampleLosses:
 
     def _choose(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "Measure a batch by every route, and keep the best if the batch can tell them apart."
-        whole = self._reduced(pred, yb)
-        rows: Tensor | None = _attempt(self.by_rows, pred, yb, bs)
+        device, whole = device_in(pred), self._reduced(pred, yb)
+        rows: Tensor | None = attempt(device, self.by_rows, pred, yb, bs)
+        if rows is not None and bs > 1 and not is_stock(self.loss_func) and self._reads_more_rows(pred, yb, bs):
+            rows = None
+        if rows is not None and bs > 1 and self._ignores_the_rows(pred, yb, bs, rows):
+            raise NoSampleLoss(MADE_IN_THE_MODEL)
         flat = isinstance(self.loss_func, BaseLoss) and type(self.loss_func).__call__ is BaseLoss.__call__
         direct = flat and type(self.loss_func.func) is nn.CrossEntropyLoss and getattr(pred, "ndim", 0) <= 4
-        fast = {name: _attempt(getattr(self, name), pred, yb, bs) for name in ("direct", "unreduced")[not direct :]}
+        names = () if self.axes else ("direct", "unreduced")[not direct :]
+        fast = {name: attempt(device, getattr(self, name), pred, yb, bs) for name in names}
         fast_routes: dict[str, Tensor] = {name: losses for name, losses in fast.items() if losses is not None}
         if rows is not None and not whole.isfinite():
             return rows
         route, losses = "", rows
         if rows is not None and _accounts_for(rows, float(whole)):
+            rows = rows.to(device)
             defined = rows.isfinite()
             agree = (
                 name
@@ -214,14 +209,27 @@ class SampleLosses:
             self.route = route
         return losses
 
+    def _reads_more_rows(self, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
+        "Does the loss get some of the batch from elsewhere? One row broadcasts against that, but two or three do not."
+        pred, *targets = take_rows((pred, *yb), torch.arange(3 if bs == 2 else 2) % bs, bs, self.axes)
+        return attempt(device_in(pred), self._reduced, pred, tuple(targets)) is None
+
+    def _ignores_the_rows(self, pred: Any, yb: tuple[Any, ...], bs: int, rows: Tensor) -> bool:
+        "Does the loss just pass on a number from the output? Then it is the same for each row, whatever they hold."
+        if not any(part.numel() == 1 for part in tensors_in(pred)) or not bool((rows == rows[0]).all()):
+            return False
+        blanked = mapped(pred, lambda part: part * torch.nan if part.numel() > 1 and part.is_floating_point() else part)
+        again = attempt(device_in(pred), self._reduced, blanked, yb)
+        return again is not None and bool(again.isfinite()) and bool(again != 0)
+
     def _one_for_each_row(self, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
         "Does the unreduced loss give one value a row, as a contrastive loss may, and not one a pair or a class?"
 
         def shape(size: int) -> Any:
             with self._reducing("none") as loss_func:
-                return loss_func(_rows(pred, slice(size), bs), *(_rows(y, slice(size), bs) for y in yb)).shape
+                return loss_func(*take_rows((pred, *yb), slice(size), bs)).shape
 
-        return bs > 1 and all(_attempt(shape, size) == (size,) for size in (bs, bs - 1))
+        return bs > 1 and all(attempt(device_in(pred), shape, size) == (size,) for size in (bs, bs - 1))
 
 
 def sample_losses_of(wrapper: "UnreducedLoss") -> SampleLosses:
@@ -242,32 +250,19 @@ def _sizes(obj: Any) -> list[int]:
 
 
 def is_stock(loss_func: Any) -> bool:
-    return str(getattr(inner_loss(loss_func), "__module__", "")).startswith(("torch.nn.", "fastai."))
-
-
-def _attempt(route: Callable[..., Any], *args: Any) -> Any:
-    "What `route` gives, or None if this loss cannot take it."
-    try:
-        return route(*args)
-    except Exception:
-        return None
-
-
-def _doubled(obj: Any, bs: int) -> Any:
-    "Two copies of whatever in `obj` has one entry for each of `bs` samples."
-    if isinstance(obj, Tensor):
-        return torch.cat([obj, obj]) if obj.shape[:1] == (bs,) else obj
-    if _is_ragged(obj, bs):
-        return obj * 2
-    return rebuilt(obj, lambda part: _doubled(part, bs)) if isinstance(obj, Mapping | list | tuple) else obj
+    "Is it torch's or fastai's, with no network of the user's inside, as a GAN's loss has?"
+    inner = inner_loss(loss_func)
+    has_network = isinstance(inner, nn.Module) and any(True for part in inner.children() for _ in part.parameters())
+    return str(getattr(inner, "__module__", "")).startswith(("torch.nn.", "fastai.")) and not has_network
 
 
 def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
     "Is the loss a sum over the `bs` rows? A user's own is tried on the batch, and on two copies of it."
     reduction, batch = option(loss_func, "reduction"), plain((pred, *yb))
     if not is_stock(loss_func):
-        with torch.no_grad(), borrowed_rng():
-            ratio = _attempt(lambda: float(loss_func(*(_doubled(p, bs) for p in batch))) / float(loss_func(*batch)))
+        doubled = take_rows(batch, torch.arange(2 * bs) % bs, bs)
+        with torch.no_grad(), untouched(device := device_in(pred), inner_loss(loss_func)):
+            ratio = attempt(device, lambda: float(loss_func(*doubled)) / float(loss_func(*batch)))
         if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
             return bool(ratio > 1.5)
         if reduction is None:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastai_dynsample.data.devices import sent
+
 # %% ../../nbs/data/scores.ipynb #f1496635
 class RowScores:
     "Turns outputs and targets into a tensor with a column for each row."
@@ -73,7 +75,7 @@ class TagScores(RowScores):
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
         given, margins = _yes_or_no(pred, target, self.probabilities)
         margin, tag = margins.min(1)
-        marks = torch.arange(1, given.shape[1] + 1, device=given.device) ** 3 % 4093  # Their sum stands for the tags
+        marks = sent(torch.arange(1, given.shape[1] + 1) ** 3 % 4093, given.device)  # Their sum stands for the tags
         return torch.stack([-margin, tag.float(), _at(given, tag), 1 - _at(given, tag), (given * marks).sum(1)])
 
 

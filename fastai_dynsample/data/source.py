@@ -21,9 +21,9 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, indices
 
 # %% ../../nbs/data/source.ipynb #3c924eec
-def is_a(obj: object, *names: str) -> bool:
-    "Is `obj` one of these fastai classes? Importing them to ask would patch fastai and load every application."
-    return any(cls.__name__ in names and cls.__module__.startswith("fastai.") for cls in type(obj).__mro__)
+def is_a(obj: object, *names: str, package: str = "fastai") -> bool:
+    "Is `obj` one of these classes of `package`? Importing fastai's to ask would patch it and load every application."
+    return any(cls.__name__ in names and cls.__module__.startswith(f"{package}.") for cls in type(obj).__mro__)
 
 
 def author(obj: object, method: str) -> str | None:
@@ -51,9 +51,10 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
 
 
 @contextmanager
-def borrowed_rng() -> Iterator[None]:
-    "Put the global generators back afterwards, so that looking at the data does not change the training run."
-    device = torch.device("cuda") if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+def borrowed_rng(device: torch.device | None = None) -> Iterator[None]:
+    "Put the global generators back afterwards, and that of `device`, so that looking does not change the training run."
+    if (device is None or device.type == "cpu") and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        device = torch.device("cuda")
     states = generator_states(device)
     try:
         yield
@@ -83,6 +84,22 @@ def check_map_style(dataset: Any, indexed: bool = True, batched: bool = True) ->
         )
 
 
+def _own_sampling(dl: Any) -> str | None:
+    "What a fastai loader samples by, unless that is each sample once, in order or shuffled."
+    modules = {getattr(getattr(dl, method), "__module__", None) for method in ("get_idxs", "shuffle_fn")}
+    if modules == {"tsai.data.core"}:  # These two are a plain shuffle, unless an option says otherwise
+        options = [name for name in ("sampler", "weights", "partial_n") if getattr(dl, name) is not None]
+        return f"tsai's `{options[0]}`" if options else None
+    if dl.shuffle and author(dl, "shuffle_fn") not in ("DataLoader", "SortedDL"):
+        return "its own `shuffle_fn`"
+    order = author(dl, "get_idxs")
+    if order in ("WeightedDL", "TabWeightedDL"):
+        return f"the weights of a {order}" if dl.shuffle and len(dl.wgts) and np.ptp(dl.wgts) else None
+    if order == "PartialDL":
+        return "the `partial_n` of a PartialDL" if (dl.partial_n or dl.n) < dl.n else None
+    return None if order in ("DataLoader", "SortedDL") else "its own `get_idxs`"
+
+
 def _read_fastai(dl: Any) -> Source:
     if is_a(dl, "LMDataLoader"):
         raise TypeError(
@@ -96,23 +113,14 @@ def _read_fastai(dl: Any) -> Source:
                 f"The loader ({type(dl).__name__}) has its own `{method}`, so its rows cannot be traced to indices. "
                 "Move that work to `after_item`, `before_batch`, `create_batch` or `after_batch`."
             )
-    order, custom = author(dl, "get_idxs"), None
-    if order in ("WeightedDL", "TabWeightedDL"):
-        custom = f"the weights of a {order}" if dl.shuffle and len(dl.wgts) and np.ptp(dl.wgts) else None
-    elif order == "PartialDL":
-        custom = "the `partial_n` of a PartialDL" if (dl.partial_n or dl.n) < dl.n else None
-    elif order not in ("DataLoader", "SortedDL"):
-        custom = "its own `get_idxs`"
-    if dl.shuffle and author(dl, "shuffle_fn") not in ("DataLoader", "SortedDL"):
-        custom = "its own `shuffle_fn`"
     if dl.n > len(dl.dataset):
         raise ValueError(
             f"The loader's `n={dl.n}` is more than its dataset's {len(dl.dataset)} samples. Leave `n` out."
         )
-    lengths = np.asarray(dl.res, float) if order == "SortedDL" else None
+    lengths = np.asarray(dl.res, float) if author(dl, "get_idxs") == "SortedDL" else None
     counts_tokens = lengths is not None and getattr(dl.sort_func, "__name__", "") == "_default_sort"
     layout = Layout(dl.bs, dl.shuffle, dl.drop_last, lengths=lengths, counts_tokens=counts_tokens)
-    return Source(layout, np.arange(dl.n) if dl.n < len(dl.dataset) else None, custom)
+    return Source(layout, np.arange(dl.n) if dl.n < len(dl.dataset) else None, _own_sampling(dl))
 
 
 def _read_torch(dl: Any) -> Source:

@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../nbs/data/targets.ipynb #297f8034
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -21,7 +21,8 @@ from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.collate import is_plain, unwrap_subsets
-from fastai_dynsample.data.source import borrowed_rng, is_a
+from fastai_dynsample.data.source import author, borrowed_rng, is_a
+from fastai_dynsample.data.values import as_cell, column
 
 # %% ../../nbs/data/targets.ipynb #e2116ff5
 @dataclass(frozen=True, eq=False)
@@ -30,41 +31,9 @@ class Targets:
 
     values: Any
     vocab: list[Any] | None = None
-    claimed: bool = False  # From `.targets`, which the dataset's `__getitem__` may not follow
+    claimed: bool = False  # From an attribute, such as `.targets`, that the dataset's `__getitem__` may not follow
     skipped: Array | None = None  # Samples that raised `SkipItemException` when read
-
-
-def column(values: Any) -> Any:
-    "Per-sample values as an array or a Categorical. Lists of tags become tuples, and rows of 0 and 1 a matrix."
-    if isinstance(values, pd.Series | pd.Index):
-        values = values.array if isinstance(values.dtype, pd.CategoricalDtype) else values.to_numpy()
-    if isinstance(values, pd.DataFrame):
-        values = values.to_numpy()
-    if isinstance(values, pd.Categorical):
-        return values
-    if hasattr(type(values), "shape"):
-        values = as_array(values)
-        if values.dtype != object or values.ndim != 1:
-            return values
-    cells = np.fromiter(map(_cell, values), object)
-    if not any(isinstance(cell, tuple) for cell in cells):
-        return pd.Series(cells, dtype=object).infer_objects().to_numpy()
-    if len({len(cell) if isinstance(cell, tuple) else -1 for cell in cells}) == 1:
-        matrix = np.array(cells.tolist())
-        if matrix.dtype.kind == "f" or (matrix.dtype.kind in "biu" and np.isin(matrix, (0, 1)).all()):
-            return matrix
-    return cells
-
-
-def _cell(value: Any) -> Any:
-    "One sample's value as a Python scalar or a tuple of them."
-    if isinstance(value, str | int | float):
-        return value
-    if hasattr(type(value), "tolist"):
-        value = value.tolist()
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return tuple(sorted(value, key=str) if isinstance(value, set | frozenset) else map(_cell, value))
-    return value
+    has_rival: bool = False  # Are they the last of several parts of an item that could each be the label?
 
 
 def _label(target: Any) -> Any:
@@ -82,9 +51,28 @@ def rows_of(items: Any) -> Iterable[Any]:
     return (items.iloc[i] for i in range(len(items))) if isinstance(items, pd.DataFrame) else items
 
 
-def table_columns(table: Any, names: list[Any]) -> pd.DataFrame:
+def items_of(dataset: Any) -> Any:
+    "What the samples were made from (file names, a DataFrame), if known."
+    dataset, positions = unwrap_subsets(dataset)
+    items: Any = None
+    if is_a(dataset, "Tabular", "Datasets", "TfmdLists"):
+        items = dataset.items
+    elif isinstance(samples := getattr(dataset, "__dict__", {}).get("samples"), list):
+        items = [sample[0] if isinstance(sample, tuple) else sample for sample in samples]  # torchvision's folders
+    elif is_plain(dataset, tud.ConcatDataset):
+        parts = [items_of(part) for part in dataset.datasets]
+        if not any(part is None or isinstance(part, pd.DataFrame) for part in parts):
+            items = [item for part in parts for item in part]
+    if items is None or len(items) != len(dataset):  # A subclass may keep the items of all splits
+        return None
+    if positions is not None:
+        items = items.iloc[positions] if hasattr(items, "iloc") else [items[i] for i in positions.tolist()]
+    return items if hasattr(items, "columns") or not hasattr(items, "iloc") else items.tolist()
+
+
+def table_columns(table: Any, names: list[Any], rows: Any = slice(None)) -> pd.DataFrame:
     "Columns of a `TabularPandas` as they were before `Normalize`, `Categorify` and `FillMissing`."
-    frame = table.items[names].copy()
+    frame = table.items.iloc[rows][names].copy()
     means, classes = getattr(table.procs, "means", {}), getattr(table.procs, "classes", {})
     for name in names:
         if name in means:
@@ -92,6 +80,8 @@ def table_columns(table: Any, names: list[Any]) -> pd.DataFrame:
             offsets = frame[name].astype(np.float64) * std
             values, error = offsets + mean, 4 * np.finfo(np.float32).eps * offsets.abs()
             frame[name] = values.mask((values - values.round()).abs() <= error, values.round())  # So 0 is 0 again
+            if f"{name}_na" not in classes and (frame[name] % 1 == 0).all():  # Normalize keeps no dtype
+                frame[name] = frame[name].astype(np.int64)
         elif name in classes:
             frame[name] = pd.Categorical.from_codes(frame[name] - 1, list(classes[name])[1:])
         elif (
@@ -102,12 +92,14 @@ def table_columns(table: Any, names: list[Any]) -> pd.DataFrame:
         ):
             frame[name] = pd.Categorical.from_codes(frame[name], vocab)
         if f"{name}_na" in classes:
-            frame[name] = frame[name].mask(table_columns(table, [f"{name}_na"]).iloc[:, 0].eq(True))
+            frame[name] = frame[name].mask(table_columns(table, [f"{name}_na"], rows).iloc[:, 0].eq(True))
     return frame
 
 
 def _vocab(tfms: Iterable[Any]) -> list[Any] | None:
-    vocab = next((t.vocab for t in tfms if is_a(t, "Categorize")), None)
+    vocab = next(
+        (t.vocab for t in tfms if is_a(getattr(t, "vocab", None), "CategoryMap") or is_a(t, "Categorize")), None
+    )
     return (
         None if vocab is None else [name.item() if isinstance(name, np.integer | np.str_) else name for name in vocab]
     )
@@ -145,6 +137,9 @@ def vocab_of(dataset: Any) -> list[Any] | None:
         return _vocab(dataset.procs.fs)
     if is_a(dataset, "Datasets"):
         return None if (tl := label_list(dataset)) is None else _vocab(tl.fs)
+    if is_plain(dataset, tud.ConcatDataset) and "classes" not in vars(dataset):
+        first, *others = map(vocab_of, dataset.datasets)
+        return first if all(other == first for other in others) else None
     classes = getattr(dataset, "__dict__", {}).get("classes")
     return classes if isinstance(classes, list) and getattr(dataset, "target_transform", None) is None else None
 
@@ -155,7 +150,7 @@ def some_labels(dataset: Any, idx: Iterable[int]) -> list[str]:
     with borrowed_rng(), dataset.set_split_idx(1):
         for i in idx:
             with suppress(KeyError, SkipItemException):
-                found.append(str(_cell(tl[i])))
+                found.append(str(as_cell(tl[i])))
     return found
 
 
@@ -185,37 +180,47 @@ def _from_list(tl: Any) -> Any:
     return np.array(found)
 
 
+def _has_rival(parts: Iterable[Any], ndim: int) -> bool:
+    "Is any of the `parts` between an item's first and last a whole number, as a label is?"
+    arrays = (as_array(part) for part in parts if np.isscalar(part) or getattr(part, "ndim", None) == ndim)
+    return any(array.dtype.kind in "biuU" for array in arrays)
+
+
+def _joined_targets(datasets: list[Any]) -> Targets | None:
+    parts = [part for dataset in datasets if (part := stored_targets(dataset)) is not None]
+    if len(parts) < len(datasets) or len({part.values.shape[1:] for part in parts}) > 1:
+        return None
+    vocab = parts[0].vocab if all(part.vocab == parts[0].vocab for part in parts) else None
+    values = np.concatenate([part.values for part in parts])
+    return Targets(values, vocab, any(part.claimed for part in parts), None, any(part.has_rival for part in parts))
+
+
 def stored_targets(dataset: Any) -> Targets | None:
     "The targets, if they can be had without loading the inputs."
     dataset, positions = unwrap_subsets(dataset)
-    vocab, claimed = vocab_of(dataset), False
+    vocab, found = vocab_of(dataset), None
     if is_a(dataset, "Tabular") and len(dataset.y_names):
         values = dataset.targ.to_numpy(np.float64 if vocab is None else None)
-        values = values[:, 0] if values.shape[1] == 1 else values
+        found = Targets(values[:, 0] if values.shape[1] == 1 else values, vocab)
     elif is_a(dataset, "Datasets") and (tl := label_list(dataset)) is not None:
         with borrowed_rng():
-            values = _from_list(tl)
+            found = Targets(_from_list(tl), vocab, claimed=author(dataset, "__getitem__") is None)
     elif is_plain(dataset, tud.TensorDataset) and len(dataset.tensors) > 1:
-        values = as_array(dataset.tensors[-1])
-    elif (
-        (targets := getattr(dataset, "targets", None)) is not None
-        and hasattr(targets, "__len__")
-        and len(targets) == len(dataset)
-    ):
-        if getattr(dataset, "target_transform", None) is not None:
-            return None
-        values, claimed = column(targets), True
-        vocab = (
-            vocab if values.dtype.kind in "iu" and vocab and 0 <= values.min() <= values.max() < len(vocab) else None
-        )
-    else:
-        return None
-    return Targets(values if positions is None else values[positions], vocab, claimed)
+        found = Targets(as_array(dataset.tensors[-1]), vocab, has_rival=_has_rival(dataset.tensors[1:-1], 1))
+    elif isinstance(targets := getattr(dataset, "targets", None), Sized) and len(targets) == len(dataset):
+        if getattr(dataset, "target_transform", None) is None:
+            values = column(targets)
+            is_numbered = values.dtype.kind in "iu" and vocab and 0 <= values.min() <= values.max() < len(vocab)
+            found = Targets(values, vocab if is_numbered else None, claimed=True)
+    elif is_plain(dataset, tud.ConcatDataset):
+        found = _joined_targets(dataset.datasets)
+    return found if found is None or positions is None else replace(found, values=found.values[positions])
 
 
 def loaded_targets(dataset: Any, pool: Array) -> Targets:
     "The last part of each item in `pool`, by loading them all."
     found: dict[int, Any] = {}
+    item: Any = ()
     with borrowed_rng():
         for i in progress_bar(pool.tolist(), leave=False):
             try:
@@ -223,10 +228,11 @@ def loaded_targets(dataset: Any, pool: Array) -> Targets:
             except SkipItemException:
                 continue
             if not isinstance(item, tuple | list) or len(item) < 2:
+                keys = f", as one of the keys {list(item)}" if isinstance(item, Mapping) else ""
                 raise ValueError(
-                    f"The dataset's items ({type(item).__name__}) are not (input, target) pairs. Pass `labels=`."
+                    f"The dataset's items ({type(item).__name__}) are not (input, target) pairs. Pass `labels=`{keys}."
                 )
-            found[i] = _cell(_label(item[-1]))
+            found[i] = as_cell(_label(item[-1]))
     filler = next(iter(found.values()), None)
     values = column([found.get(i, filler) for i in range(len(dataset))])
-    return Targets(values, skipped=np.setdiff1d(pool, list(found)))
+    return Targets(values, skipped=np.setdiff1d(pool, list(found)), has_rival=_has_rival(item[1:-1], 0))

@@ -8,13 +8,16 @@ __all__ = []
 # %% ../../nbs/data/tasks.ipynb #b4a9c82d
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_dynsample.data.loss import bare, inner_loss, is_cross_entropy, is_stock, option
+from fastai_dynsample.data.batches import bare, tensors_in
+from fastai_dynsample.data.loss import inner_loss, is_cross_entropy, is_stock, option
 from fastai_dynsample.data.scores import ClassScores, PositionScores, RowScores, TagScores, ValueScores
 
 # %% ../../nbs/data/tasks.ipynb #863f5679
@@ -199,7 +202,35 @@ def find_scorer(loss_func: Any, pred: Any, yb: tuple[Any, ...], losses: Tensor |
     )
 
 
+def _places_of_scores(pred: Any, yb: tuple[Any, ...]) -> list[int]:
+    "Which tensors of a tuple or a dict could be class scores."
+    parts = [] if isinstance(pred, Tensor) else tensors_in(pred)
+    return [place for place, part in enumerate(parts) if isinstance(find_scorer(None, part, yb, None), ClassScores)]
+
+
 def has_scores(pred: Any, yb: tuple[Any, ...]) -> bool:
     "Is `pred` a tuple or a dict in which some part could be class scores?"
-    parts = pred.values() if isinstance(pred, Mapping) else pred if isinstance(pred, tuple | list) else ()
-    return any(isinstance(find_scorer(None, part, yb, None), ClassScores) for part in parts)
+    return bool(_places_of_scores(pred, yb))
+
+
+def _tensor_at(place: int, pred: Any) -> Tensor:
+    return tensors_in(logits_in(pred))[place]
+
+
+def find_logits(pred: Any, yb: tuple[Any, ...], losses: Tensor | None) -> Callable[[Any], Any] | None:
+    "If `losses` are a weighted sum of the cross-entropies of parts of `pred`: what picks the part that counts most."
+    places = _places_of_scores(logits_in(pred), yb)
+    if losses is None or not places or len(losses) < len(places) + _LEAST_ROWS or yb[0].is_floating_point():
+        return None
+    target, given = bare(yb[0]).cpu().reshape(-1).long(), losses.cpu().double().numpy()
+    scores = [bare(_tensor_at(place, pred)).cpu().double() for place in places]
+    is_odd = bool(((target < 0) & (target != -100)).any())
+    if is_odd or not all(part.isfinite().all() for part in scores) or not np.isfinite(given).all():
+        return None
+    terms = np.column_stack(
+        [*(F.cross_entropy(part, target, reduction="none") for part in scores), np.ones(len(given))]
+    )
+    weights, _, rank, _ = np.linalg.lstsq(terms, given, rcond=1e-6)
+    if rank <= len(places) or np.abs(terms @ weights - given).max() > 0.01 * given.std() or weights[:-1].max() <= 0:
+        return None
+    return partial(_tensor_at, places[int(np.argmax(weights[:-1] > 0.99 * weights[:-1].max()))])

@@ -26,6 +26,8 @@ from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/balance.ipynb #37d9f948
 _MOST_MISSED = 0.25  # Whole groups may move a class's share by this much of it without a warning
+_STRAY, _MOST_REPEATS = 2, 50  # A class of so few samples, each drawn so often in an epoch, may be a slip
+_RARE, _LEAST_KEPT = 10, 0.1  # 'under' warns if a class below this size leaves less than this share of the samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ class BalanceClasses(TakesTurns):
 
     @property
     def class_rates(self) -> pd.Series | None:
-        "The visits an epoch that a sample of each class gets, by the latest quotas. None before the first fit."
+        "The visits an epoch that a sample of each class gets, by the latest quotas and `drop_last`. None before a fit."
         if self._latest is None:
             return None
         (cells, counts), found = self._latest, self._found
@@ -101,6 +103,7 @@ class BalanceClasses(TakesTurns):
             self._strength_at(epoch, ctx.n_epoch)
         names_classes = isinstance(self.shares or self.per_class, dict)
         found = self._found = ctx.classes(self.labels, bin_floats=not names_classes)
+        check_names("labels", found, ctx.pool, may_be_blank=True)
         if len(found.names) < 2:
             raise ValueError(
                 f"BalanceClasses needs at least two classes, but `labels` has only {found.names}. Check the labels "
@@ -121,6 +124,32 @@ class BalanceClasses(TakesTurns):
         self._split = None if len(ctx.pool) == ctx.n else ctx.pool
         self._by_sample = self._by_group = _Goal(cells, self._goal_sizes(cells))
         self._latest = cells, cells.classes.sizes
+        if cells.commonest is None and self.shares is None and not names_classes:
+            self._warn_if_one_class_rules(cells.classes, self._by_sample.sizes)
+
+    def _warn_if_one_class_rules(self, classes: Classes, goal: Array) -> None:
+        "Say so if the rarest class takes the epoch, or leaves little of it."
+        sizes, at = classes.sizes, int(classes.sizes.argmin())
+        rarest, is_combined = (
+            f"{classes.names[at]!r} has only {sizes[at]} sample(s)",
+            isinstance(classes.names[at], tuple),
+        )
+        is_cut = self.mode == "under" and self.per_class is None and goal.sum() < _LEAST_KEPT * sizes.sum()
+        if is_cut and (sizes[at] < _RARE or is_combined):
+            by_stratum = "To balance inside each stratum, pass it as `within=`. " * (
+                is_combined and self.within is None
+            )
+            warnings.warn(
+                f"Class {rarest}, so 'under' keeps {goal.sum():.0f} of {sizes.sum()} in an epoch. {by_stratum}Check "
+                "that class's labels, raise `ratio`, or use the mode 'both'.",
+                stacklevel=2,
+            )
+        elif sizes[at] <= _STRAY and goal[at] >= _MOST_REPEATS * sizes[at]:
+            warnings.warn(
+                f"Class {rarest}, which a balanced epoch draws {goal[at]:.0f} times. If it is a slip of the keyboard, "
+                "correct it. Otherwise `ratio` limits the repeats.",
+                stacklevel=2,
+            )
 
     def _goal_sizes(self, cells: Cells) -> Array:
         sizes, names, mode, strata = cells.classes.sizes, self._found.names, self.mode, cells.strata
@@ -176,9 +205,9 @@ class BalanceClasses(TakesTurns):
         else:
             spares = self.mode == "under" and self.shares is None  # Then `drop_last` does not trim in proportion
             counts = quotas.round_shares(exact, size if spares else ctx.kept(size), rng, by_lot=self.within is not None)
-        self._latest = cells, exact
         if (kept := ctx.kept(int(counts.sum()))) < counts.sum() or is_plain:  # Seeded plans count on its draws
             counts = quotas.trim(counts, kept, self._spare(counts, left, cells), rng)
+        self._latest = cells, exact if counts.sum() >= size else counts * (exact.sum() / size)
         return Quotas(cells.classes, counts, each_batch=self.shares is not None)
 
     def _possible(self, counts: Array, left: Array, cells: Cells) -> Array:

@@ -11,13 +11,39 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut_bins
 from fastai_dynsample.core.checks import Array, as_array, choice, whole
+from fastai_dynsample.core.labels import check_names
 from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.training.answers import Batches
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
+
+# %% ../../nbs/policies/bins.ipynb #857b0d97
+def warn_of_class_weights(ctx: Context, key: str) -> None:
+    "For a policy whose batches hold samples that are alike in `key`."
+    if ctx.loss.takes == "softmax" and ctx.loss.has_class_weights:
+        warnings.warn(
+            f"Cross-entropy divides by the batch's total class `weight`. If {key} goes with class, a batch holds "
+            "mostly one class, and its weight cancels out. Use a plain loss, and give each sample's weight to "
+            "WeightSamples.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_numbers_as_text(names: list[Any]) -> None:
+    "`names` are the bins, in the order in which they train."
+    if isinstance(names[0], str) and names == sorted(names, key=str):
+        numbers = pd.to_numeric(pd.Series(names), errors="coerce")
+        if not (numbers.hasnans or numbers.is_monotonic_increasing):
+            at = int((numbers.diff() < 0).argmax())
+            warnings.warn(
+                f"`bins` holds numbers as text, so {names[at - 1]!r} trains before {names[at]!r}. To go by their "
+                "size, pass `bins=pd.to_numeric(values)`.",
+                stacklevel=2,
+            )
 
 # %% ../../nbs/policies/bins.ipynb #f7ab0b65
 class BatchByBin(SamplePolicy):
@@ -63,10 +89,13 @@ class BatchByBin(SamplePolicy):
         if self.min_bs > max(ctx.bs, 2):
             raise ValueError(f"`min_bs` is {self.min_bs}, more than the batch size of {ctx.bs}. Lower it.")
         if self.sizes is None:
-            found = ctx.groups(self.bins, "bins")
+            found = check_names("bins", ctx.groups(self.bins, "bins"), ctx.pool, may_be_blank=True)
         else:
             found = ctx.groups(self._consecutive(self.sizes, ctx), "sizes")
-        self._bins = found.in_sorted_order()[0]
+        self._bins, names = found.in_sorted_order()
+        if not self.shuffle_bins:
+            _warn_of_numbers_as_text(names)
+        warn_of_class_weights(ctx, "the bin")
         if self.last == "drop" and 0 < (small := int((found.sizes < ctx.bs).sum())) < len(found.sizes):
             warnings.warn(
                 f"With last='drop', {small} bins that are smaller than a batch of {ctx.bs} never train.", stacklevel=2

@@ -60,3 +60,6 @@ class SampleByLoss(SamplePolicy):
         scores = self._scores(ctx.stats.loss[measured]) if len(measured) else 0
         self.priority = np.maximum(self.priority, np.minimum(self.priority + np.float32(self.stale_boost), 1))
         self.priority[measured] = scores
+
+    def forget_relabelled(self, idx: Array) -> None:
+        self.priority[idx] = self.priority.max()

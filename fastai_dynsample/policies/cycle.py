@@ -13,7 +13,7 @@ import numpy as np
 
 from fastai_dynsample.core.checks import Array, whole
 from fastai_dynsample.core.draws import cycle_classes
-from fastai_dynsample.core.labels import Tags
+from fastai_dynsample.core.labels import Tags, check_names
 from fastai_dynsample.core.order import ranges, stable_order, starts_of
 from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Batches, Quotas
@@ -47,7 +47,7 @@ class CycleClasses(TakesTurns):
         self.n_batches = None if n_batches is None else whole("n_batches", n_batches)
 
     def prepare_plans(self, ctx: Context) -> None:
-        classes = ctx.classes(self.labels)
+        classes = check_names("labels", ctx.classes(self.labels), ctx.pool, may_be_blank=True)
         if isinstance(classes, Tags) or any(isinstance(name, float) and name % 1 for name in classes.names):
             kind = "several labels or none" if isinstance(classes, Tags) else "real numbers"
             raise ValueError(

@@ -14,6 +14,7 @@ import numpy as np
 from fastai_dynsample.core.budget import enough_share, foresight, gradient_sizes, relative_losses
 from fastai_dynsample.core.checks import Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
+from fastai_dynsample.core.extremes import tamed
 from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.answers import Quotas
@@ -191,7 +192,7 @@ class SkipEasy(SamplePolicy):
         if visits.loss is not None and (finite := np.isfinite(visits.loss)).any():
             idx = visits.idx[finite]
             own = None if own is None else own[idx]
-            losses = np.minimum(visits.loss[finite], np.float32(ctx.loss.steepest_from))
+            losses = np.minimum(tamed(visits.loss[finite]), np.float32(ctx.loss.steepest_from))
             losses = relative_losses(losses, own, ctx.shuffle, _others_weights(idx, own, ctx))
             found = foresight(self._smooth_in(idx, losses, _AUTO_MEMORY), losses)
             self._foresight = self._foresight if found is None else found
@@ -201,10 +202,15 @@ class SkipEasy(SamplePolicy):
             self._learn_relative(ctx)
         else:
             measured = ctx.visits.with_loss(ctx.n)
-            self._smooth_in(measured, ctx.stats.loss[measured], _MEMORY)
+            if ctx.visits.rescaled:
+                self._smooth[:] = np.nan
+            self._smooth_in(measured, tamed(ctx.stats.loss[measured]), _MEMORY)
         self._trained += (trained := len(ctx.visits.idx))
         if "owed" in ctx.notes:
             self._skipped += trained * ctx.notes["skipped a visit"]
             self._credit = ctx.notes.pop("owed")
             np.subtract.at(self._credit, ctx.drawn, np.float32(1))
             np.clip(self._credit, -1, 1, out=self._credit)
+
+    def forget_relabelled(self, idx: Array) -> None:
+        self._smooth[idx] = np.nan

@@ -10,10 +10,10 @@ import warnings
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from fastai_dynsample.core.checks import Array, number
+from fastai_dynsample.core.checks import Array, as_numbers, inside, number
 from fastai_dynsample.core.lengths import Lengths, batches_by_length
+from fastai_dynsample.policies.bins import warn_of_class_weights
 from fastai_dynsample.training.answers import Batches
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
@@ -33,14 +33,14 @@ def _as_lengths(given: Array, ctx: Context) -> Array:
             f"`lengths` must hold one number for each sample, such as its count of tokens, got {given.dtype} values "
             f"of shape {given.shape}."
         )
-    given = given.reshape(-1)
-    lengths: Array = pd.to_numeric(pd.Series(given), errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    given = inside("lengths", given, ctx.allowed)
+    lengths = as_numbers("lengths", given, strict=False).astype(np.float64)
     if len(bad := np.flatnonzero(ctx.allowed & ~(np.isfinite(lengths) & (lengths > 0)))):
         raise ValueError(
             f"`lengths` must hold a number above 0 for each sample, such as its count of tokens, but "
             f"{_first_of(bad, ctx)} has {given[bad[:1]].tolist()[0]!r:.60}."
         )
-    return np.where(ctx.allowed, lengths, lengths[ctx.pool[0]])
+    return lengths
 
 # %% ../../nbs/policies/length.ipynb #a0b42f45
 class BatchByLength(SamplePolicy):
@@ -62,8 +62,6 @@ class BatchByLength(SamplePolicy):
         self.max_tokens = None if max_tokens is None else number("max_tokens", max_tokens, 0, above=True)
 
     def _given(self, ctx: Context) -> Array:
-        if np.ma.isMaskedArray(self.lengths):
-            return ctx.values(np.ma.filled(self.lengths.astype(float), np.nan), "lengths")
         if self.lengths is not None:
             return ctx.values(self.lengths, "lengths")
         if ctx.lengths is None or not (ctx.counts_tokens or self.max_tokens is None):
@@ -88,13 +86,7 @@ class BatchByLength(SamplePolicy):
                 "the inputs before padding, and pad each batch in the collate function.",
                 stacklevel=2,
             )
-        if ctx.loss.takes == "softmax" and ctx.loss.has_class_weights:
-            warnings.warn(
-                "Cross-entropy divides by the batch's total class `weight`. If length goes with class, a batch of like "
-                "lengths holds mostly one class, and its weight cancels out. Use a plain loss, and give each sample's "
-                "weight to WeightSamples.",
-                stacklevel=2,
-            )
+        warn_of_class_weights(ctx, "length")
 
     def arrange_batches(self, idx: Array, ctx: Context) -> Batches:
         if not ctx.shuffle or (ctx.quotas is not None and not ctx.quotas.spread):

@@ -64,7 +64,13 @@ class SkipNoisy(SamplePolicy):
             self._rested = 0 if self._rescores_all else self._rested + 1
         done = 1 if ctx.n_epoch is None or len(self.suspects) else (ctx.epoch + 1) / ctx.n_epoch
         is_warm = done >= _BEFORE_DOUBTS or len(self._trust)
-        if is_warm and ctx.visits.scores is not None and (acted or ctx.acts_in(ctx.epoch + 1)):
+        is_scored = ctx.visits.scores is not None and not ctx.visits.diverged
+        if is_warm and is_scored and (acted or ctx.acts_in(ctx.epoch + 1)):
             self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
             self._trust[self.suspects] = 0  # Format 1 saved these alone
             self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS)
+
+    def forget_relabelled(self, idx: Array) -> None:
+        self.suspects = np.setdiff1d(self.suspects, idx)
+        if len(self._trust):
+            self._trust[idx] = 1

@@ -122,8 +122,11 @@ class PruneSamples(SamplePolicy):
         hit = np.zeros(stats.n, bool) if self.when is None else mask("when", self.when(stats), stats.n).copy()
         if visits.measured is not None:
             hit[visits.idx[visits.measured]] = True
-        visited = stats.last_epoch == stats.epochs - 1
+        visited = (stats.last_epoch == stats.epochs - 1) & (not visits.diverged)
         self._streak = np.where(visited, (self._streak + 1) * hit, self._streak)
         if acted or ctx.acts_in(ctx.epoch + 1):
             self._out = self._streak >= self.patience
         self._acted += acted
+
+    def forget_relabelled(self, idx: Array) -> None:
+        self._out[idx], self._streak[idx] = False, 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.checks import Array, amounts, vector
+from fastai_dynsample.core.checks import Array, amounts, inside, vector
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
@@ -42,7 +42,5 @@ class WeightSamples(SamplePolicy):
         if callable(self.weights):
             amounts("weights", self.weights(ctx.made_up_stats()), ctx.n)
         else:
-            given = ctx.values(self.weights, "weights")
-            if len(ctx.pool) < ctx.n and given.dtype.kind == "f":
-                given = np.where(ctx.allowed, vector("weights", given, ctx.n), 1)  # Other splits' rows may be blank
+            given = inside("weights", ctx.values(self.weights, "weights"), ctx.allowed)
             self._fixed = amounts("weights", given, ctx.n).astype(np.float32)

@@ -56,11 +56,16 @@ def _stacked_bars(ax: Axes, counts: Array, names: Sequence[Any]) -> None:
         shown = np.sort(np.argsort(-counts.sum(0), kind="stable")[:_MOST_COLOURS])
         counts = np.column_stack([counts[:, shown], counts.sum(1) - counts[:, shown].sum(1)])
         names, colours = [*(names[i] for i in shown), f"{len(names) - len(shown)} others"], [*colours, "0.85"]
-    for column, bottom, name, colour in zip(counts.T, (counts.cumsum(1) - counts).T, names, colours):
+    bars = [
         ax.bar(np.arange(len(counts)), column, 0.85, bottom, label=str(name), color=colour, linewidth=0)
+        for column, bottom, name, colour in zip(counts.T, (counts.cumsum(1) - counts).T, names, colours)
+    ]
     _count_axes(ax, counts)
-    if len(names) > 1:
-        ax.legend(title="class", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False, reverse=True)
+    if len(names) > 1:  # Names are set afterwards, since a legend hides those that start with an underscore
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small", "frameon": False}
+        legend = ax.legend(bars[::-1], ["class"] * len(bars), title="class", **place)
+        for text, name in zip(legend.get_texts(), reversed(names)):
+            text.set(text=str(name), parse_math=False, usetex=False)
 
 # %% ../../nbs/report/plots.ipynb #1283a79a
 def plot_data_map(
@@ -126,7 +131,7 @@ def plot_batches(
     assert plan is not None
     if labels is not None or found is None:
         given, pool = data.catalog.labels(labels), data.catalog.pool
-        found = as_labels("labels", binned("labels", given.values, pool), pool, given.vocab)
+        found = as_labels("labels", binned("labels", given.values, pool, whole_are_classes=False), pool, given.vocab)
     codes, names = (found.codes, found.names) if isinstance(found, Tags) else found.in_sorted_order()
     counts = np.zeros((min(plan.steps, whole("max_n", max_n)), len(found.names)), np.int64)
     for step, row in enumerate(counts):

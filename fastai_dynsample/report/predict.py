@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/report/predict.ipynb #e045f549
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,13 +15,15 @@ from fastai.callback.core import Callback
 from fastcore.imports import noop
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut
+from fastai_dynsample.core.extremes import tame_scores
 from fastai_dynsample.core.stats import SampleStats, record, store_of
 from fastai_dynsample.data.scores import RowScores
 from fastai_dynsample.data.source import is_a
-from fastai_dynsample.data.tasks import find_scorer, logits_in
+from fastai_dynsample.data.tasks import find_logits, find_scorer, logits_in
 from fastai_dynsample.training.ledger import Ledger, visits_in
 from fastai_dynsample.training.loaders import TrainingData, View
-from fastai_dynsample.training.step import BatchReporter
+from fastai_dynsample.training.outputs import Examination
+from fastai_dynsample.training.step import BatchReporter, real_loss
 
 # %% ../../nbs/report/predict.ipynb #2d0aeea6
 class _Unread(View):
@@ -40,6 +42,8 @@ class _ScoreRows(Callback):
         self.loaded, self.reporter = loaded, reporter
         self.ledger = Ledger(loaded.catalog.n, False)
         self.scorer: RowScores | str | None = None  # Or why there is none
+        self.first_step: Examination | None = None
+        self.logits: Callable[[Any], Any] | None = None
         layout = Layout(loaded.source.layout.bs, shuffle=False, lengths=loaded.source.layout.lengths)
         self.plan = by_length(cut(loaded.catalog.pool, layout), layout, np.random.default_rng(0))
 
@@ -50,12 +54,22 @@ class _ScoreRows(Callback):
             if isinstance(self.scorer, str):  # Raised from a callback's event, it would name this class
                 raise ValueError(f"These labels cannot be audited: {self.scorer}")
 
+    def after_pred(self) -> None:
+        if self.first_step is None:
+            load, idx = self.loaded.feed.load, self.rows.idx
+            self.first_step = Examination(self.learn, real_loss(self.learn)[0], idx, load, self.order)
+
     def after_loss(self) -> None:
         if not len(self.learn.yb):
             self.scorer = "the loader gives none. Make it with `test_dl(items, with_labels=True)`."
             return
+        if self.scorer is None and self.first_step is not None:
+            self.reporter.examine(self.first_step.as_the_loss_saw_it())
+            self.scorer = self.reporter.no_scores or None
         report = self.reporter.report(len(self.rows.idx), first=self.scorer is None, shifted=False)
-        pred = logits_in(report.pred, report.logits)
+        if self.scorer is None:
+            self.logits = report.logits or find_logits(report.pred, report.yb, report.losses)
+        pred = logits_in(report.pred, self.logits)
         self.scorer = self.scorer or find_scorer(report.loss_func, pred, report.yb, report.losses)
         if isinstance(self.scorer, RowScores):
             entries = {} if report.losses is None else {"loss": (report.losses,)}
@@ -84,6 +98,7 @@ def predicted_stats(learn: Any, dl: Any) -> SampleStats:
     with _keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
         view = _Unread(loaded.dl, scoring.batches, scoring.plan.steps)
         learn.get_preds(dl=view, cbs=scoring, reorder=False, act=noop, with_preds=False, with_targs=False)
-    record(stats, visits_in(scoring.ledger.read()))
+    tame_scores(visits := visits_in(scoring.ledger.read()))
+    record(stats, visits)
     store_of(stats).dataset, store_of(stats).is_predicted = loaded.catalog, True
     return stats

@@ -14,13 +14,15 @@ from itertools import combinations
 
 import torch
 
-from fastai_dynsample.core.stats import SampleStats, store_of
+from fastai_dynsample.core.stats import SampleStats, forget, store_of
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.training.hooks import (
     ARRANGING,
     Policy,
     SamplingState,
     has_hook,
+    hook_of,
     misfit_hooks,
     misspelt_hooks,
     record_of,
@@ -74,17 +76,33 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
 
 
-def check_same_data(name: str, shared: SamplingState, n: int, fingerprint: str) -> None:
+def check_same_data(name: str, shared: SamplingState, identity: Identity) -> None:
     "Refuse state that was gathered on other samples."
-    if shared.fingerprint != fingerprint:
-        sizes = (
-            f"{shared.stats.n} samples, against {n} here"
-            if shared.stats.n != n
-            else "as many samples, but not the same ones in the same order"
-        )
+    if difference := shared.known_data.difference(identity):
         raise ValueError(
-            f"{name} holds state from other data or another split ({sizes}). Use the same split, or make a new policy."
+            f"{name} holds state from other data or another split ({difference}). Use the same split, or make a new "
+            "policy."
         )
+
+
+def follow_labels(shared: SamplingState, policies: Sequence[Policy], identity: Identity) -> None:
+    "Tie `shared` to data that has passed that check. Samples whose label has been corrected start afresh."
+    if shared.identity is identity:
+        return
+    if len(idx := identity.relabelled(shared.identity)):
+        forget(shared.stats, idx)
+        for policy in policies:
+            if hook := hook_of(policy, "forget_relabelled"):
+                hook(idx.copy())
+            elif policy.uses_losses is not False and any(
+                getattr(value, "shape", ())[:1] == (identity.n,) for value in state_of(policy).values()
+            ):
+                warnings.warn(
+                    f"{len(idx)} samples have a new label, and {type(policy).__name__} keeps what it learned under the "
+                    "old ones. Give it a `forget_relabelled` hook, or make a new policy.",
+                    stacklevel=2,
+                )
+    shared.identity, shared.fingerprint = identity, identity.fingerprint
 
 
 def trained_state(policy: Policy) -> SamplingState | None:
@@ -93,7 +111,7 @@ def trained_state(policy: Policy) -> SamplingState | None:
     return shared if shared is not None and shared.stats.epochs else None
 
 
-def _check_usable(policy: Policy, catalog: Catalog) -> None:
+def _check_usable(policy: Policy, identity: Identity) -> None:
     name = type(policy).__name__
     if lost := record_of(policy).lost:
         raise ValueError(
@@ -101,7 +119,9 @@ def _check_usable(policy: Policy, catalog: Catalog) -> None:
             f"To train again, remove it with `learn.remove_cb({name})` and pass a new one."
         )
     if shared := trained_state(policy):
-        check_same_data(f"This {name}", shared, catalog.n, catalog.fingerprint)
+        check_same_data(f"This {name}", shared, identity)
+        if (record := record_of(policy)).met == shared.fingerprint:
+            record.met = identity.fingerprint
     for hook in misfit_hooks(policy):
         warnings.warn(
             f"`{name}.{hook}` does not take the arguments of SamplePolicy's hook of that name, or is called by the "
@@ -133,15 +153,19 @@ def _longest_history(policies: Sequence[Policy]) -> SamplingState | None:
     return kept
 
 
-def shared_state(policies: Sequence[Policy], catalog: Catalog, seed: int | None = None) -> SamplingState:
+def shared_state(
+    policies: Sequence[Policy], catalog: Catalog, identity: Identity, seed: int | None = None
+) -> SamplingState:
     "The one state for `policies` to go on from: that of the most trained among them, or a new one."
     for policy in policies:
-        _check_usable(policy, catalog)
+        _check_usable(policy, identity)
     for policy in policies:
         undo_planning(policy)
     # Hashing torch's generator follows `set_seed` without advancing it, so the rest of the run stays as it was.
     entropy = digest(torch.get_rng_state().numpy().tobytes())
-    shared = _longest_history(policies) or SamplingState(SampleStats(catalog.n), catalog.fingerprint, entropy)
+    shared = _longest_history(policies) or SamplingState(
+        SampleStats(catalog.n), identity.fingerprint, entropy, identity=identity
+    )
     if seeds := sorted(s for s in (seed, *(policy.seed for policy in policies)) if s is not None):
         shared.entropy = digest(repr(seeds).encode())
     store = store_of(shared.stats)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.training.files import check_format, read_archive, write_archive
 from fastai_dynsample.training.hooks import Policy
 from fastai_dynsample.training.learner_state import describe_model
@@ -23,6 +24,7 @@ _FORMAT, _VERSION, _KIND = "fastai_dynsample checkpoint", 1, "a checkpoint"
 _PARTS = ("fits", "epoch", "finished", "learner", "ranks")
 _DIFFERENCES = {
     "data": "other data or another split (a random split needs a `seed`)",
+    "contents": "other data, or the same with other labels",
     "model": "another model",
     "optimizer": "another optimizer or other parameter groups",
     "policies": "the policies {saved}, not {ours}",
@@ -31,7 +33,7 @@ _DIFFERENCES = {
 }
 
 
-def describe_fit(learn: Any, fingerprint: str, policies: Sequence[Policy]) -> dict[str, Any]:
+def describe_fit(learn: Any, data: Identity, policies: Sequence[Policy]) -> dict[str, Any]:
     "What a fit must have in common with the one that it goes on from."
 
     def call(policy: Policy) -> str:
@@ -39,7 +41,8 @@ def describe_fit(learn: Any, fingerprint: str, policies: Sequence[Policy]) -> di
         return f"{type(policy).__name__}({settings})"
 
     return {
-        "data": fingerprint,
+        "data": data.fingerprint,
+        "contents": data.checksum,
         "epochs": learn.n_epoch,
         "policies": sorted(map(call, policies)),
         **describe_model(learn),
@@ -76,7 +79,7 @@ class Contents:
         "Refuse a fit that is not the one that the script ran in this `place`."
         saved = self.fits[place]["description"]
         for name, difference in _DIFFERENCES.items():
-            if saved[name] != description[name]:
+            if saved.get(name, description[name]) != description[name]:
                 raise ValueError(
                     f"The checkpoint {path} is from {difference.format(saved=saved[name], ours=description[name])}. "
                     "To go on from it, run the script that wrote it. To start afresh, delete it or use another name."

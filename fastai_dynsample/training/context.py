@@ -106,27 +106,31 @@ class Context:
 
     # The data
 
-    def _values(self, name: str, value: Any) -> Any:
+    def _values(self, name: str, value: Any, as_classes: bool = False) -> Any:
         with borrowed_rng():  # A function of the item loads it, with any random transforms
-            return self._draft.catalog.values(name, value)
+            return self._draft.catalog.values(name, value, as_classes)
 
     def values(self, x: Any, name: str = "values") -> Array:
         return np.asarray(self._values(name, x))
 
     def groups(self, x: Any, name: str = "groups") -> Classes:
-        found = as_keys(name, self._values(name, x), self._draft.catalog.pool)
+        found = as_keys(name, self._values(name, x, as_classes=True), self._draft.catalog.pool)
         self._draft.classes.setdefault(id(self._policy), found)
         return found
 
     def classes(self, x: Any = None, bin_floats: bool = False) -> Classes | Tags:
         catalog = self._draft.catalog
-        given = catalog.labels(x)
+        with borrowed_rng():
+            given = catalog.labels(x)
         pool = catalog.pool
         if self._draft.allowed is None:  # Reading the targets may have shown that some items are skipped
             vars(self._draft).pop("pool", None)
-        found = as_labels(
-            "labels", binned("labels", given.values, pool) if bin_floats else given.values, pool, given.vocab
-        )
+        values, takes = given.values, self.loss.takes if x is None else None
+        if bin_floats:
+            values = binned(
+                "labels", values, pool, whole_are_classes={"softmax": True, "values": False}.get(takes or "")
+            )
+        found = as_labels("labels", values, pool, given.vocab)
         self._draft.classes.setdefault(id(self._policy), found)
         return found
 

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/training/drawing.ipynb #0c040af8
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from fastai_dynsample.core.order import pick, sort_by
 from fastai_dynsample.core.quotas import apportion
 from fastai_dynsample.training.answers import Quotas, checked_quotas
 from fastai_dynsample.training.context import Context, Draft
-from fastai_dynsample.training.hooks import Policy, has_hook, hook_of
+from fastai_dynsample.training.hooks import Policy, changes_epoch, has_hook, hook_of
 from fastai_dynsample.training.state import fork
 
 # %% ../../nbs/training/drawing.ipynb #83fdfb1b
@@ -46,6 +47,20 @@ def refuse_left_out(hook: str, idx: Array, draft: Draft) -> None:
         )
 
 
+_MOST_ROWS, _MOST_TIMES = 500_000_000, 10  # An epoch's limit is the larger of so many rows, and so many times the data
+
+
+def check_size(size: float, policies: Sequence[Policy], draft: Draft) -> None:
+    "Refuse an epoch of `size` rows if it is past the limit, before any memory is taken for it."
+    if size > (limit := max(_MOST_ROWS, _MOST_TIMES * draft.stats.n)):
+        names = " and ".join(type(policy).__name__ for policy in policies if changes_epoch(policy))
+        raise ValueError(
+            f"{names} would make an epoch of {min(size, sys.float_info.max):.3g} rows from {draft.stats.n:,} samples, "
+            f"and the limit is {limit:,}. Check the arguments that set its size, such as `frac`, `per_class`, "
+            "`n_batches` and the `ratio` of 'over', or set the size with EpochSize."
+        )
+
+
 class Drawing:
     "The draw of one epoch by the policies that act in it."
 
@@ -64,6 +79,14 @@ class Drawing:
         if drawn is None and (self.balancer or self.resizers or first_with(self.policies, "turns_taken")):
             return self._by_turns(draft.quotas or self._quotas(draft.pool, self.rng))
         return drawn
+
+    def try_size(self) -> None:
+        "Refuse an epoch that would be too large, without drawing it."
+        draft, rng, scale = self.draft, self.rng, 1.0
+        if self.rater is not None and not has_hook(self.rater, "draw_samples"):
+            rate = self.rater.rate(Context(self.rater, draft, rng))
+            scale = 1.0 if rate is None else float(np.mean(pick(np.asarray(rate), draft.pool), dtype=np.float64))
+        self._quotas(draft.pool, rng, scale)
 
     def samples(self) -> Array:
         "The epoch's samples, in the order in which they are to be cut into batches."
@@ -115,6 +138,7 @@ class Drawing:
                 if hook and (given := hook(size, Context(policy, draft, self.streams(policy, "size")))) is not None:
                     size = whole(hook_name(policy, "resize_epoch"), given, 0)
             sizes[natural] = size if scale == 1 else max(1, round(size * scale))
+            check_size(sizes[natural], self.policies, draft)
             return sizes[natural]
 
         hook = hook_of(self.balancer, "class_quotas")
@@ -123,6 +147,7 @@ class Drawing:
         quotas = checked_quotas(hook_name(self.balancer, "class_quotas"), given, pool)
         if not sizes and (total := int(quotas.counts.sum())) and resize(total) != total:  # It left the size to us
             quotas = replace(quotas, counts=apportion(quotas.counts, sizes[total], rng))
+        check_size(quotas.counts.sum(dtype=np.float64), self.policies, draft)
         self.draft.quotas = quotas
         return quotas
 
@@ -158,6 +183,7 @@ class Drawing:
             draft.regrouping[draft.pool] = rates / np.where(means > 0, means, 1)
         scale, pool = float(rates.mean(dtype=np.float64)), draft.pool if rates.min() > 0 else draft.pool[rates > 0]
         if not (len(pool) and (self.balancer or self.resizers)):
+            check_size(scale * len(draft.pool), self.policies, draft)
             return draw_by_rate(rate, pool, None, rng)
         quotas = self._quotas(pool, rng, scale)
         codes = None if quotas.classes is None else quotas.classes.codes

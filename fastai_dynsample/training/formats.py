@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.stats import FIELD_OF_KEY, STORED_BLANKS, SampleStats, store_of
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.training.binding import sort_key
 from fastai_dynsample.training.files import check_format
 from fastai_dynsample.training.hooks import Policy, SamplingState, record_of
@@ -58,6 +59,12 @@ def _entry(policy: Policy, state: dict[str, Any], place: int, arrays: dict[str, 
     return entry
 
 
+def _data_entry(identity: Identity, arrays: dict[str, Array]) -> dict[str, Any]:
+    if identity.marks is not None:
+        arrays["label_marks"] = identity.marks
+    return {name: getattr(identity, name) for name in ("order", "classes", "inputs", "targets", "is_loaded")}
+
+
 def snapshot(
     policies: Sequence[Policy], states: dict[int, dict[str, Any]] | None = None
 ) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -77,6 +84,8 @@ def snapshot(
         "fields": list(fields),
         "task": store.task,
         "history": store.history,
+        "levels": store.levels,
+        "data": _data_entry(shared.known_data.detached(), arrays),
         "policies": [
             _entry(policy, states[id(policy)] if states else settled_state_of(policy), place, arrays)
             for place, policy in enumerate(policies)
@@ -95,7 +104,9 @@ def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SamplingS
         name = FIELD_OF_KEY.get(key, key)
         store.arrays[name] = arrays[f"stats/{key}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)
     common = {name: header[name] for name in _COMMON}
-    return SamplingState(stats, **common, loaded=True, epochs_jumped=header.get("epochs_jumped", 0))
+    store.levels, jumped = header.get("levels", {}), header.get("epochs_jumped", 0)
+    identity = Identity(stats.n, header["fingerprint"], marks=arrays.get("label_marks"), **header.get("data", {}))
+    return SamplingState(stats, **common, loaded=True, epochs_jumped=jumped, identity=identity)
 
 
 def _parse_state(entry: dict[str, Any], place: int, arrays: dict[str, Array]) -> dict[str, Any]:

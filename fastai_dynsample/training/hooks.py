@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.training.answers import Batches, Quotas
 from fastai_dynsample.training.context import Context
 
@@ -33,6 +34,11 @@ class SamplingState:
     loaded: bool = False  # Read from a file, and not yet trained on
     in_sampler: bool = False  # A plain loop has tied it to its data, trained or not
     epochs_jumped: int = 0  # By `set_epoch`. They count in the seed, as if they had run
+    identity: Identity | None = None  # Of its data. State from format 1 has only the `fingerprint`
+
+    @property
+    def known_data(self) -> Identity:
+        return self.identity or Identity(self.stats.n, self.fingerprint)
 
 
 @dataclass(eq=False)
@@ -146,6 +152,9 @@ class Policy:
 
     def update_state(self, ctx: Context) -> None:
         "After each trained epoch, whether or not the policy acted in it."
+
+    def forget_relabelled(self, idx: Array) -> None:
+        "Before a fit on data in which these samples have a new label: drop what was learned under the old one."
 
     def pending_edits(self) -> Array | None:
         "Changes made by hand on this rank, which `apply_edits` has not yet been given."

@@ -16,19 +16,26 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.data.load import DataLoader
 
 from fastai_dynsample.core.plan import Plan, Rows
+from fastai_dynsample.data.catalog import OTHER_LABELS
 from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.loss import adds_up, option, unwrapped
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.source import is_a
+from fastai_dynsample.data.tasks import logits_in
 from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.column import SamplesColumn
 from fastai_dynsample.training.hooks import Policy, changes_epoch, has_hook, policies_in, record_of, wish_for_losses
 from fastai_dynsample.training.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
+from fastai_dynsample.training.outputs import Examination
 from fastai_dynsample.training.run import Epoch, Report, Run
 from fastai_dynsample.training.state import fork
-from fastai_dynsample.training.step import BatchReporter, check_order, real_loss, unmix_loss, weigh
+from fastai_dynsample.training.step import BatchReporter, check_order, real_loss, unmix_loss
+from fastai_dynsample.training.weighing import Weigher, check_shift_trains
 
 # %% ../../nbs/training/learner.ipynb #de24aba1
+_WEIGHING = ("loss_weight", "draw_samples", "score_only", "trust_labels")  # The hooks that may give loss weights
+
+
 class Resumer(Callback):
     "A callback that has a say before each training epoch is planned."
 
@@ -46,7 +53,7 @@ class LearnerAdapter:
     "Handles one fit's events on behalf of its policies."
 
     EVENTS = frozenset(
-        ["before_fit", "before_train", "after_pred", "after_loss", "after_train"]
+        ["before_fit", "before_train", "after_pred", "after_loss", "before_backward", "after_train"]
         + ["after_cancel_epoch", "after_validate", "after_fit"]
     )
 
@@ -57,6 +64,7 @@ class LearnerAdapter:
         self.epoch: Epoch | None = None  # The one that is training
         self.rows: Rows | None = None  # Of the batch that is training
         self.own_pred: Any = None  # The model's output, while the loss is given shifted logits
+        self.first_step: Examination | None = None  # Of the run's first batch, until it has its loss
         self.loss_sums: bool | None = None  # Found out when a plan first needs it
         self.samples: int | None = None  # Of the latest epoch
 
@@ -104,18 +112,22 @@ class LearnerAdapter:
 
         def read_data() -> None:
             self.data = TrainingData(loaders)
+            self.data.catalog.last_is_target = "n_inp" not in vars(learn.dls)  # fastai's default is one target
             self.layout = self.data.layout_for(policies, ranks.world)
 
         ranks.together(read_data)
         catalog, loss = self.data.catalog, LossFacts.of(real_loss(learn)[0])
         if self.is_trial:
             self.run = Run([fork(policy) for policy in policies], catalog, self.layout, 1, ranks, loss=loss)
+            self.run.is_trial = True
         else:
             self.run = Run(policies, catalog, self.layout, learn.n_epoch, ranks, loss=loss)
             self.run.planner.warn_idle()
             self._follow_start_epoch()
         tfms = getattr(getattr(self.data.dl, "after_batch", None), "fs", ())
         self.reporter = BatchReporter(learn, wish_for_losses([*policies, *tfms]))
+        self.weigher, self.has_examined = Weigher(learn), False
+        self.data.feed.device = learn.dl.device if is_a(learn.dl, "DistributedDL") else None
 
     def _follow_start_epoch(self) -> None:
         "Go on from loaded state, if the fit has a `start_epoch`."
@@ -152,7 +164,9 @@ class LearnerAdapter:
                 bookmark = cb.before_plan(self)
         plan, length = self._plan()
         run.begin_epoch()
-        self.epoch = run.epoch
+        self.epoch, self.weigher.is_due = run.epoch, True
+        weighs = any(has_hook(policy, *_WEIGHING) for policy in run.policies)
+        self.weigher.is_strict = weighs or (plan is not None and plan.equal_weights)
         learn.dl = View(self.data.dl, lambda: self._batches(plan, bookmark), length)
 
     def _plan(self) -> tuple[Plan | None, int]:
@@ -188,7 +202,12 @@ class LearnerAdapter:
             run.step = run.step if plan is None else plan.steps
         finally:  # Also when the loop that is iterating ends in an error or Ctrl-C
             self.rows = None
+            self._forget_batch()
             vars(learn).pop("sample_idx", None)
+
+    def _forget_batch(self) -> None:
+        self.own_pred = self.first_step = None
+        self.weigher.forget_batch()
 
     def _power_of_size(self, rows: Rows) -> int:
         "The power of the batch's size that divides the gradient: 1 for a mean, and 0 for a sum."
@@ -204,29 +223,56 @@ class LearnerAdapter:
         rows, epoch, learn = self.rows, self.epoch, self.learn
         if rows is None or epoch is None or not learn.training:
             return
-        if (weights := epoch.weights(rows, self._power_of_size(rows))) is not None:
-            learn.pred = weigh(learn.pred, weights)
-        if (shifted := self.run.shifter(learn.pred, epoch.draft.logit_shift)) is not learn.pred:
-            self.own_pred, learn.pred = learn.pred, shifted
+        self._forget_batch()  # A callback may have cancelled the last one part way
+        weights = epoch.weights(rows, self._power_of_size(rows))
+        if not self.has_examined:  # What would go wrong later, or silently, is refused at the first batch
+            self.first_step, plan = self._examination(rows), epoch.draft.plan
+            if weights is None and (self.weigher.is_strict or (plan is not None and plan.needs_gains)):
+                weights = np.ones(len(rows.idx), np.float32)
+        if weights is not None:
+            self.weigher.begin(weights, lambda: self.first_step or self._examination(rows))
+        if self.run.shifter.is_needed:
+            choose = unwrapped(real_loss(learn)[0])[1]
+            shifted = self.run.shifter(learn.pred, epoch.draft.logit_shift, choose)
+            self.own_pred, learn.pred = None if shifted is learn.pred else learn.pred, shifted
+
+    def _examination(self, rows: Rows) -> Examination:
+        order = min(getattr(policy, "order", 0) for policy in self.policies)
+        return Examination(self.learn, real_loss(self.learn)[0], rows.idx, self.data.feed.load, order)
 
     def after_loss(self) -> None:
-        rows, learn = self.rows, self.learn
-        if rows is None or not learn.training:
+        rows, learn, epoch = self.rows, self.learn, self.epoch
+        if rows is None or epoch is None or not learn.training:
             return
-        if shifted := self.own_pred is not None:
+        trained_on = learn.pred
+        if self.own_pred is not None:
             learn.pred, self.own_pred = self.own_pred, None
+        if (first_step := self.first_step) is None:
+            self.weigher.after_loss()
+        else:
+            self.first_step, self.has_examined = None, True
+            self.run.ranks.together(lambda: self._examine(first_step, trained_on))
         if not self.is_trial:
-            self.run.record(self.run.step - 1, rows, lambda: self._report(rows, shifted))
+            self.run.record(self.run.step - 1, rows, lambda: self._report(rows, epoch.draft.logit_shift is not None))
+
+    def _examine(self, examination: Examination, trained_on: Any) -> None:
+        self.weigher.after_loss()
+        if self.run.shifter.is_needed:
+            choose = unwrapped(real_loss(self.learn)[0])[1]
+            own, shifted = (logits_in(pred, choose) for pred in (self.learn.pred, trained_on))
+            check_shift_trains(examination, examination.place_of(own, self.learn.pred), shifted, self.learn.loss_grad)
+        if self.reporter.uses_losses is not False:
+            self.reporter.examine(examination.as_the_loss_saw_it())
+
+    def before_backward(self) -> None:
+        if self.rows is not None:
+            self.weigher.before_backward()
 
     def _report(self, rows: Rows, shifted: bool) -> Report:
-        if first := not self.run.has_recorded:  # What would go wrong later, or silently, is refused at the first batch
+        if first := not self.run.has_recorded:
             check_order(self.loaded_target, self.learn)
-            self.data.catalog.check_claimed_labels(rows.idx, self.loaded_target)
-            plan, weighing = self.run.plan, ("loss_weight", "draw_samples", "score_only", "trust_labels")
-            if (plan is not None and plan.needs_gains) or any(
-                has_hook(policy, *weighing) for policy in self.run.policies
-            ):
-                weigh(self.learn.pred, np.ones(len(rows.idx), np.float32))
+            if self.data.catalog.belies_labels(rows.idx, self.loaded_target):
+                raise ValueError(OTHER_LABELS)
         report = self.reporter.report(len(rows.idx), first, shifted)
         return replace(report, target=self.loaded_target) if first and len(self.learn.yb) == 1 else report
 

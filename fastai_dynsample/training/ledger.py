@@ -18,7 +18,7 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import DOUBTED_TASKS, Visits
-from fastai_dynsample.data.loss import bare
+from fastai_dynsample.data.batches import bare
 from fastai_dynsample.data.scores import RowScores
 
 # %% ../../nbs/training/ledger.ipynb #10f040ca
@@ -42,7 +42,9 @@ class _Tape:
         if copies[0].is_xla:  # It would compile each join, and each place in `rows`
             self.on_xla.append(self.work(*copies))
             return
-        if self.block and any(old.shape[1:] != new.shape[1:] for old, new in zip(self.block[0], copies)):
+        if self.block and any(
+            old.shape[1:] != new.shape[1:] or old.device != new.device for old, new in zip(self.block[0], copies)
+        ):
             self._work_on_block()
         self.block.append(copies)
         self.block_values += copies[0].numel()
@@ -60,7 +62,7 @@ class _Tape:
         if self.rows is None:
             self.rows = block.new_empty(*block.shape[:-1], max(self.expected, self.size))
         elif self.size > self.rows.shape[-1]:
-            self.rows = torch.cat([self.rows, block.new_empty(*block.shape[:-1], self.size)], -1)
+            self.rows = torch.cat([self.rows, self.rows.new_empty(*block.shape[:-1], self.size)], -1)
         self.rows[..., start : self.size] = block
 
     def read(self) -> Array:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from fastai.data.load import DataLoader
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data as tud
 
 from fastai_dynsample.core.arrange import Layout
@@ -58,7 +57,10 @@ def own_loaders(learn: Any) -> list[Any]:
 
 def ranks_of(learn: Any) -> Ranks:
     "The ranks that train together with this one."
-    together = is_a(learn.dl, "DistributedDL") or isinstance(learn.model, DistributedDataParallel)
+    wrappers = "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"  # Maybe inside `torch.compile`'s
+    together = is_a(learn.dl, "DistributedDL") or any(
+        is_a(m, *wrappers, package="torch") for m in learn.model.modules()
+    )
     return Ranks.of_process_group() if together else Ranks()
 
 

@@ -20,8 +20,9 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, function, whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.loss import bare
+from fastai_dynsample.data.batches import bare, take_rows
+from fastai_dynsample.data.catalog import OTHER_LABELS, Catalog
+from fastai_dynsample.data.devices import as_losses, portable, sent
 from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.hooks import Policy, measures_rows, wish_for_losses
 from fastai_dynsample.training.passes import Pass, Passes
@@ -50,6 +51,14 @@ def _checked_policies(given: Any) -> list[Policy]:
         raise TypeError(f"`policies` must hold instances of SamplePolicy, got {wrong[0]!r}.")
     refuse_repeats(policies)
     return policies
+
+
+def _places_in(idx: Any, rows: Rows) -> Tensor | None:
+    "For `idx` on a device, which a collate function may have sorted: where in it each of `rows` is. It reads nothing."
+    if not isinstance(idx, Tensor) or idx.is_cpu:
+        return None
+    ranks = torch.from_numpy(rows.idx.argsort(kind="stable").argsort())
+    return bare(idx).argsort(stable=True).index_select(0, sent(ranks, idx.device))
 
 # %% ../../nbs/training/loop.ipynb #d4a35c1d
 class PlainLoop:
@@ -121,7 +130,7 @@ class PlainLoop:
         self._passes.set_epoch(whole("epoch", epoch, 0))
 
     def weights(self, idx: Any) -> Tensor:
-        "The batch's loss weights, for `(losses * weights).mean()`. Padding has weight 0."
+        "The batch's loss weights, for `(losses * weights).mean()`. They follow the losses to any device."
         current = self._latest("weights")
         rows = self._rows(current, "weights", idx)
         assert rows.step is not None
@@ -129,8 +138,11 @@ class PlainLoop:
         self._passes.meet(current)
         given = current.epoch.weights(rows)
         weights = torch.from_numpy(np.ones(len(rows.idx), np.float32) if given is None else given)
-        device = torch.device(self._device or (idx.device if isinstance(idx, Tensor) else "cpu"))
-        return weights.to(device, non_blocking=device.type == "cuda")
+        if given is not None and (places := _places_in(idx, rows)) is not None:
+            weights = torch.empty(len(places), device=places.device).scatter(0, places, sent(weights, places.device))
+        if self._device is None and (not isinstance(idx, Tensor) or idx.is_cpu):
+            return portable(weights)
+        return sent(weights, self._device or idx.device)
 
     def adjust(self, logits: Tensor) -> Tensor:
         "`logits` for the training loss, with any shift that a policy's `shift_logits` asks for."
@@ -150,14 +162,20 @@ class PlainLoop:
         current, passes = self._latest("update"), self._passes
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
-        losses, target = self._checked_losses(losses, len(idx), pred), yb[0] if len(yb) == 1 else None
-        report = Report(losses, pred, yb, None, "Pass `losses` to `update`.", no_scores, target=target)
-        rows = self._rows(current, "update", idx)
+        losses, rows = self._checked_losses(losses, len(idx), pred), self._rows(current, "update", idx)
         assert rows.step is not None
+        if (places := _places_in(idx, rows)) is not None:
+            with torch.no_grad():
+                losses, pred, *targets = take_rows((losses, pred, *yb), places, len(places))
+            yb = tuple(targets)
+        target = yb[0] if len(yb) == 1 else None
+        report = Report(losses, pred, yb, None, "Pass `losses` to `update`.", no_scores, target=target)
         is_open = current is passes.open
         if not is_open and (passes.listens or current.is_recorded):
             raise ValueError("`update` came after its epoch had ended. Call it inside the loop, once for each batch.")
         if is_open and not self._cannot_share:
+            if not self._run.has_recorded and self._run.planner.catalog.belies_labels(rows.idx, target):
+                warnings.warn(f"{OTHER_LABELS} If the loop changes its targets, ignore this.", stacklevel=2)
             self._run.agree_on_plan()
             self._run.record(rows.step, rows, lambda: report)
             current.is_recorded = True
@@ -174,7 +192,7 @@ class PlainLoop:
             if self._needs_losses:
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
-        result = bare(torch.as_tensor(losses))
+        result = as_losses(losses)
         if result.shape not in ((bs,), (bs, 1)):
             raise ValueError(
                 f"`losses` must have shape ({bs},), got {tuple(result.shape)}. Use `reduction='none'`, and average "

@@ -87,12 +87,15 @@ class Pass:
         return rows.matching(as_array(idx))
 
     def indices_were_right(self) -> bool:
-        "Read back the indices that were on a device, and compare them."
+        "Read back the indices that were on a device, and compare those of each batch, in any order."
         if not self.unchecked:
             return True
         (tensors, rows), self.unchecked = zip(*self.unchecked), []
         found = torch.cat([tensor.cpu() for tensor in tensors] if tensors[0].is_xla else tensors).cpu()
-        return np.array_equal(found, np.concatenate([batch.idx for batch in rows]))
+        batches = np.repeat(np.arange(len(rows)), [len(batch.idx) for batch in rows])
+        planned = np.concatenate([batch.idx for batch in rows])
+        given, wanted = (idx[np.lexsort((idx, batches))] for idx in (found.numpy(), planned))
+        return np.array_equal(given, wanted)
 
 # %% ../../nbs/training/passes.ipynb #e8633e32
 _STARTS_THAT_WARN = 4  # A few looks at one epoch are ordinary
@@ -187,7 +190,7 @@ class Passes:
         run.step = current.first + batches
         if not current.indices_were_right():
             run.error = ValueError(
-                "`weights` or `update` got indices out of the planned order. Keep `idx` on the CPU to find where."
+                "`weights` or `update` got indices that were not their batch's. Keep `idx` on the CPU to find where."
             )
         missed = self._missed_calls(current) if len(current) else []
         try:

@@ -7,7 +7,7 @@ __all__ = ['PlanLoader']
 
 # %% ../../nbs/training/plan_loader.ipynb #1c19be91
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -18,9 +18,10 @@ from torch.utils import data as tud
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows
+from fastai_dynsample.data.batches import rebuilt
+from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.loader import Feed
-from fastai_dynsample.data.loss import rebuilt
 from fastai_dynsample.data.source import check_map_style, generator_states, set_generator_states
 from fastai_dynsample.training.loop import PlainLoop, find_ranks
 from fastai_dynsample.training.passes import Pass
@@ -39,10 +40,10 @@ _NOT_TAKEN = {
 def _moved(batch: Any, device: torch.device) -> Any:
     "`batch` on `device`, with its types."
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return sent(batch, device)
     if hasattr(batch, "to"):
         return batch.to(device)
-    return rebuilt(batch, lambda part: _moved(part, device)) if isinstance(batch, Mapping | list | tuple) else batch
+    return rebuilt(batch, lambda part: _moved(part, device))
 
 # %% ../../nbs/training/plan_loader.ipynb #5f46b7b5
 class PlanLoader(PlainLoop):

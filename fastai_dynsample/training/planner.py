@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/training/planner.ipynb #ee86bd81
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,20 +18,22 @@ import numpy as np
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.checks import Array, amounts, mask
+from fastai_dynsample.core.extremes import screened
 from fastai_dynsample.core.groups import Members, pack_groups, refuse_large_groups
 from fastai_dynsample.core.labels import Classes, Tags, as_labels, class_names
 from fastai_dynsample.core.plan import Plan, deal, deal_unstretched
 from fastai_dynsample.core.stats import CLASS_FIELDS, Visits, record, store_of
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.training.answers import checked_plan, checked_shift
 from fastai_dynsample.training.binding import digest, in_order, shared_state, trained_state
 from fastai_dynsample.training.context import Context, Draft, in_window
-from fastai_dynsample.training.drawing import Drawing, first_with, hook_name, refuse_left_out
+from fastai_dynsample.training.drawing import Drawing, check_size, first_with, hook_name, refuse_left_out
 from fastai_dynsample.training.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
 from fastai_dynsample.training.packing import checksum
 from fastai_dynsample.training.shift import Shift
-from fastai_dynsample.training.state import names_its_state, noting, put, state_of
+from fastai_dynsample.training.state import fork, names_its_state, noting, put, state_of
 
 # %% ../../nbs/training/planner.ipynb #4c5beb1f
 _MOST_CLASSES_RECORDED = 1000  # In the history for `plot_sampling`, which grows with the epochs
@@ -62,10 +65,23 @@ class Planner:
         self.classes: Classes | Tags | None = None  # Those of a policy that sets quotas, for the plots
         self._reordered: dict[int, int | None] = {}  # Of the classes that each policy asked for as it was set up
         self._members: Members | None = None  # Of the latest groups that had to stay whole
-        self.shared = shared_state(self.policies, catalog, seed)
+        self.identity = Identity.of(catalog)
+        self.shared = shared_state(self.policies, catalog, self.identity, seed)
         with store_of(self.shared.stats).watch():
             for policy in self.policies:
                 self._introduce(policy)
+        self._try_later_sizes()
+
+    def _try_later_sizes(self) -> None:
+        "Refuse now if a policy that starts later would make too large an epoch. Only pure planning may be tried."
+        n_epoch, sizing = self.n_epoch or 0, ("class_quotas", "resize_epoch", "rate")
+        sizers = [policy for policy in self.policies if has_hook(policy, *sizing)]
+        if not all(vars(type(policy)).get("plans_are_pure") for policy in sizers):
+            return
+        edges = {math.ceil(share * n_epoch) for policy in sizers for share in (policy.start, policy.end)}
+        for number in sorted(edge for edge in edges if 0 < edge < n_epoch):
+            if active := [fork(policy) for policy in sizers if in_window(policy, number, n_epoch)]:
+                Drawing(self._draft(number), active, lambda *_: np.random.default_rng(0)).try_size()
 
     def _introduce(self, policy: Policy) -> None:
         "Let `policy` read the data, and make its state if it has not met this data before."
@@ -81,11 +97,11 @@ class Planner:
         record.shared = self.shared
         with noting(policy, record.derived_names):
             self._ask(policy, "prepare_plans", "setup", draft)
-        if record.met != self.catalog.fingerprint:
+        if record.met != self.identity.fingerprint:
             with noting(policy, record.state_names):
                 self._ask(policy, "init_state", "init", replace(draft))
             put(policy, loaded)
-            record.met = self.catalog.fingerprint
+            record.met = self.identity.fingerprint
         self._reordered[id(policy)] = _reordered(draft.classes.get(id(policy)))
         if self.classes is None and has_hook(policy, "class_quotas"):
             self.classes = draft.classes.get(id(policy))
@@ -230,6 +246,7 @@ class Planner:
         name, n, layout = hook_name(arranger, hook), self.catalog.n, self.layout
         plan = Plan.from_batches(name, given, n) if hook == "arrange" else checked_plan(name, given, n)
         refuse_left_out(name, plan.idx, draft)
+        check_size(plan.widths.sum(dtype=np.float64), [arranger], draft)
         return deal_unstretched(plan, layout.world, layout.bs) if hook == "arrange" else deal(plan, layout.world)
 
     def _weigh(self, active: list[Policy], draft: Draft) -> Array | None:
@@ -241,7 +258,12 @@ class Planner:
                 (given := policy.loss_weight(Context(policy, draft, self._stream(policy, "weight")))) is not None
             ):
                 weights = amounts(hook_name(policy, "loss_weight"), given, self.catalog.n).astype(np.float32)
-                product = weights if product is None else product * weights
+                with np.errstate(over="ignore"):
+                    product = (
+                        weights
+                        if product is None
+                        else amounts("the product of the weights", product * weights, len(weights))
+                    )
         return product
 
     def _shift(self, active: list[Policy], draft: Draft) -> Shift | None:
@@ -258,8 +280,9 @@ class Planner:
         "Record an epoch whose `visits` and `steps` are set, and let the policies learn from it."
         assert draft.visits is not None
         store = store_of(self.shared.stats)
-        record(self.shared.stats, draft.visits)
         store.history.append((len(draft.visits.idx), self._class_counts(draft.visits)))
+        draft.visits = screened(self.shared.stats, draft.visits)
+        record(self.shared.stats, draft.visits)
         with store.watch():
             for policy in self.policies:
                 with noting(policy, record_of(policy).state_names):

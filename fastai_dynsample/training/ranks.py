@@ -22,9 +22,23 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.training.packing import as_bytes, pack, unpack
 
 # %% ../../nbs/training/ranks.ipynb #7b6b6bb5
+def _own_device(kind: str) -> torch.device:
+    "The device of this `kind` that this rank's collectives must use."
+    if (bound := getattr(dist.group.WORLD, "bound_device_id", None)) is not None:
+        return torch.device(bound)
+    if kind == "cuda" and torch.cuda.current_device() == 0 and not torch.cuda.memory_allocated(0):
+        local_rank = dist.get_node_local_rank(fallback_rank=dist.get_rank()) % torch.cuda.device_count()
+        if local_rank:
+            raise RuntimeError(
+                f"Rank {dist.get_rank()} has not chosen its GPU, so it would share its results on that of rank 0. "
+                f"Call `torch.cuda.set_device({local_rank})`, with the local rank, before you make the loader."
+            )
+    return torch.device(kind)
+
+
 def _all_gather(tensor: Tensor) -> list[Tensor]:
     devices = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]  # Such as "cpu:gloo,cuda:nccl"
-    tensor = tensor if "cpu" in devices else tensor.to(devices[0])
+    tensor = tensor if "cpu" in devices else tensor.to(_own_device(devices[0]))
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor)
     return parts

@@ -20,6 +20,7 @@ from torch.utils import data as tud
 
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.feeds import Bookmark
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loader import IndexedDL
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.checkpoint_file import Contents, describe_fit
@@ -43,11 +44,11 @@ _BOOKMARK = ("batches", "step", "shifted", "workers")
 _KEEP_THE_TABLE = ("TrainEvalCallback", "Recorder", "ProgressCallback")  # These go on through an epoch that is done
 
 
-def _fingerprint(data: TrainingData | None, dl: Any) -> str:
+def _identity(data: TrainingData | None, dl: Any) -> Identity:
     if data is not None:
-        return data.catalog.fingerprint
+        return Identity.of(data.catalog)
     dataset: Any = getattr(dl, "dataset", None)
-    return Catalog(dataset).fingerprint if hasattr(type(dataset), "__len__") else type(dataset).__name__
+    return Identity.of(Catalog(dataset)) if hasattr(type(dataset), "__len__") else Identity(0, type(dataset).__name__)
 
 
 def _after_skipping(dl: Any, bookmark: Bookmark) -> Generator[Any, None, None]:
@@ -68,7 +69,7 @@ class ResumableFit:
         self.ranks = ranks_of(learn)
         self.data = self._find_data()
         policies = [] if adapter is None else adapter.policies
-        self.description = describe_fit(learn, _fingerprint(self.data, self.loaders[0]), policies)
+        self.description = describe_fit(learn, _identity(self.data, self.loaders[0]), policies)
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
         self.fits: list[dict[str, Any]] = [
             {"description": self.description, "settings": training_settings(learn), "rows": self.rows}

@@ -22,12 +22,13 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats, Visits, store_of
+from fastai_dynsample.data.batches import bare, plain
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.loss import bare, plain
+from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.data.scores import RowScores
-from fastai_dynsample.data.tasks import NAME_THE_LOGITS, find_scorer, has_scores, logits_in
-from fastai_dynsample.training.binding import check_same_data
+from fastai_dynsample.data.tasks import NAME_THE_LOGITS, find_logits, find_scorer, has_scores, logits_in
+from fastai_dynsample.training.binding import check_same_data, follow_labels
 from fastai_dynsample.training.context import Draft
 from fastai_dynsample.training.drawing import hook_name
 from fastai_dynsample.training.formats import Saved, load_state, pack_state, snapshot
@@ -120,6 +121,7 @@ class Run:
         ranks.together(set_up)
         self.policies, self.ranks = self.planner.policies, ranks
         self.always_plan = True  # If not, an epoch that no policy changes is left to the loader's own order
+        self.is_trial = False  # Are the policies only stand-ins, which share the real ones' stats?
         self.number: int | None = None  # The epoch's place in the fit, if the adapter counts them
         self.measurers = {f"measured/{i}": policy for i, policy in enumerate(self.policies) if measures_rows(policy)}
         shifts = any(has_hook(policy, "shift_logits") for policy in self.policies)
@@ -131,6 +133,8 @@ class Run:
         self._ahead: Epoch | None = None
         self._ledger = Ledger(0, False)
         self._scorer: RowScores | None = None
+        self._found_logits: Callable[[Any], Any] | None = None  # Picks them out of an output that does not name them
+        self._logits_ndim = 0  # In the first batch
         self._agree_on_state()
         self.share_edits()
 
@@ -159,7 +163,7 @@ class Run:
         "Check that the ranks start from the same data and state, and give them rank 0's seed."
         shared = self.shared
         data, epochs, entropy = zip(
-            *self.ranks.share(lambda: (shared.fingerprint, shared.stats.epochs, shared.entropy))
+            *self.ranks.share(lambda: (self.planner.identity.checksum, shared.stats.epochs, shared.entropy))
         )
         require_equal(data, "training data", "Split it the same way on every rank: give RandomSplitter a `seed`.")
         require_equal(epochs, "sampling state", "Call `load_sampling` on every rank.")
@@ -210,6 +214,8 @@ class Run:
 
     def _planned(self, inputs: tuple[Any, ...]) -> Epoch:
         "Plan the next epoch, and leave the policies' state as it was. Past `n_epoch`, each is planned like the last."
+        if not self.is_trial:
+            follow_labels(self.shared, self.policies, self.planner.identity)
         before = {id(policy): copy_of_state(policy) for policy in self.policies}
         try:
             number = min(self._number, (self.planner.n_epoch or sys.maxsize) - 1)
@@ -300,10 +306,13 @@ class Run:
         for policy in self.policies if isinstance(report.target, Tensor) else ():
             if (check := hook_of(policy, "check_first_batch")) and report.target.shape[:1] == rows.idx.shape:
                 check(rows.idx.copy(), as_array(report.target))
-        pred = logits_in(report.pred, report.logits)
+        self._found_logits = (
+            None if report.logits or report.no_scores else find_logits(report.pred, report.yb, report.losses)
+        )
+        pred = logits_in(report.pred, report.logits or self._found_logits)
         found = report.no_scores or find_scorer(report.loss_func, pred, report.yb, report.losses)
         self._scorer, unscored = (None, found) if isinstance(found, str) else (found, "")
-        task = self._scorer and self._scorer.task
+        task, self._logits_ndim = self._scorer and self._scorer.task, getattr(pred, "ndim", 0)
         no_classes = None if task == "classes" else unscored or f"this fit's labels are {task}."
         self.planner.note_unmeasured(report.no_losses if report.losses is None else None, no_classes)
         wish = wish_for_losses(self.policies)
@@ -318,7 +327,10 @@ class Run:
     def _add(self, step: int, rows: Rows, report: Report) -> None:
         entries: dict[str, tuple[Tensor, ...]] = {} if report.losses is None else {"loss": (report.losses,)}
         if scorer := self._scorer if report.yb else None:
-            entries[scorer.column] = logits_in(report.pred, report.logits), report.yb[0]
+            logits = logits_in(report.pred, report.logits or self._found_logits)
+            if len(rows.idx) == 1 and logits.ndim < self._logits_ndim:  # The model has squeezed a batch of one
+                logits = logits.reshape(1, *logits.shape, *[1] * (self._logits_ndim - logits.ndim - 1))
+            entries[scorer.column] = logits, sent(bare(report.yb[0]), logits.device)
         for name, policy in self.measurers.items():
             with torch.no_grad():
                 values = plain(
@@ -366,7 +378,7 @@ class Run:
     def load(self, header: Any, arrays: dict[str, Array], what: str, may_restart: bool = False) -> None:
         "Go on from what `state` gave, or with `may_restart` at least from its epoch. An error changes nothing."
         saved, catalog = Saved.read(self.policies, header, arrays, what), self.planner.catalog
-        check_same_data(what, saved.shared, catalog.n, catalog.fingerprint)
+        check_same_data(what, saved.shared, self.planner.identity)
         store, old = store_of(saved.shared.stats), store_of(self.stats)
         store.dataset, store.wanted, saved.shared.in_sampler = catalog, old.wanted, self.shared.in_sampler
         ours, theirs = dict(vars(self)), [(state_of(policy), copy.copy(record_of(policy))) for policy in self.policies]

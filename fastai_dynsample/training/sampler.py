@@ -12,17 +12,23 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils import data as tud
 
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, whole
 from fastai_dynsample.core.plan import Rows
+from fastai_dynsample.data.collate import WholeBatches, is_plain
 from fastai_dynsample.data.source import check_map_style
 from fastai_dynsample.training.legacy import Unused, upgrade_sampler
 from fastai_dynsample.training.loop import PlainLoop, find_ranks
 from fastai_dynsample.training.passes import Pass, Passes
 from fastai_dynsample.training.prefetch import reader_of
+
+# %% ../../nbs/training/sampler.ipynb #7b7ae150
+def _with_idx(idx: int, item: Any) -> tuple[Any, ...]:
+    return (idx, *item) if isinstance(item, tuple | list) else (idx, item)
 
 # %% ../../nbs/training/sampler.ipynb #ad7cc1ca
 class IndexedDataset(tud.Dataset[Any]):
@@ -39,8 +45,19 @@ class IndexedDataset(tud.Dataset[Any]):
         return len(self.ds)
 
     def __getitem__(self, idx: int) -> tuple[Any, ...]:
-        item = self.ds[idx]
-        return (idx, *item) if isinstance(item, tuple | list) else (idx, item)
+        return _with_idx(idx, self.ds[idx])
+
+    def __getitems__(self, idx: list[int]) -> list[tuple[Any, ...]]:
+        whole = self._whole_batches if is_plain(self, IndexedDataset) else None
+        if whole is not None and (items := whole.items_in_order(np.array(idx))) is not None:
+            return list(map(_with_idx, idx, items))
+        return [self[i] for i in idx]
+
+    @property
+    def _whole_batches(self) -> WholeBatches:
+        if getattr(self, "_read", None) is not self.ds:
+            self._read, self._whole = self.ds, WholeBatches(self.ds)
+        return self._whole
 
 # %% ../../nbs/training/sampler.ipynb #8dec708f
 _Pass = Unused  # Named by older pickles

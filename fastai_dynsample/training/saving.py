@@ -15,6 +15,7 @@ from typing import Any
 from fastai.callback.core import Callback
 
 from fastai_dynsample.core.stats import store_of
+from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.training.binding import check_same_data
 from fastai_dynsample.training.files import check_writable, read_archive, write_archive
 from fastai_dynsample.training.formats import KIND, Saved, snapshot
@@ -35,10 +36,10 @@ def _check_against_known_data(policy: Policy, loaded: SamplingState, what: str) 
     current, store = record_of(policy).shared, store_of(loaded.stats)
     if (learn := getattr(policy, "learn", None)) is not None and len(getattr(learn.dls, "train_ds", ())):
         store.dataset = catalog = TrainingData(learn.dls.loaders).catalog
-        check_same_data(what, loaded, catalog.n, catalog.fingerprint)
+        check_same_data(what, loaded, Identity.of(catalog))
     elif current is not None and (current.in_sampler or (current.stats.epochs and not current.loaded)):
-        check_same_data(what, loaded, current.stats.n, current.fingerprint)
-    if current is not None and current.fingerprint == loaded.fingerprint:
+        check_same_data(what, loaded, current.known_data)
+    if current is not None and not loaded.known_data.difference(current.known_data):
         store.dataset, loaded.in_sampler = store.dataset or store_of(current.stats).dataset, current.in_sampler
 
 # %% ../../nbs/training/saving.ipynb #ca613771

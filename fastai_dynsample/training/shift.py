@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/training/shift.ipynb #a8204bef
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.data.loss import bare, plain
+from fastai_dynsample.data.batches import bare, mapped, plain, tensors_in
+from fastai_dynsample.data.devices import sent
+from fastai_dynsample.data.tasks import NAME_THE_LOGITS, logits_in
 
 # %% ../../nbs/training/shift.ipynb #5db33984
 @dataclass(frozen=True, eq=False)
@@ -71,20 +74,23 @@ class Shifter:
         self.is_needed, self.may_normalise = is_needed, may_normalise
         self.normalises: bool | None = None  # Known from the first batch
 
-    def __call__(self, output: Any, shift: Shift | None) -> Any:
-        "`output` as the training loss should see it."
+    def __call__(self, pred: Any, shift: Shift | None, choose: Callable[[Any], Any] | None = None) -> Any:
+        "`pred` as the training loss should see it. `choose` picks its logits."
         if not self.is_needed:
-            return output
-        if not isinstance(output, Tensor) or output.ndim not in (1, 2):
-            got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"type {type(output).__name__}"
+            return pred
+        output = logits_in(pred, choose)
+        is_part = any(part is output for part in tensors_in(pred))
+        if not is_part or output.ndim not in (1, 2):
+            got = f"shape {tuple(output.shape)}." if is_part else f"type {type(pred).__name__}. {NAME_THE_LOGITS}"
             raise ValueError(
-                f"AdjustLogits and `shift_logits` need a row of logits a sample, but the model's output has {got}."
+                f"AdjustLogits and `shift_logits` need a row of logits a sample, but the model's output has {got}"
             )
-        if self.normalises is None:
+        if is_first := self.normalises is None:
             self.normalises = self.may_normalise and _holds_log_probabilities(output)
-        if shift is None:
-            return output
+        if shift is None:  # A copy shows whether the loss would see a shift
+            return mapped(pred, lambda part: part.clone() if part is output else part) if is_first else pred
         values = torch.from_numpy(shift.for_outputs(output.shape[1] if output.ndim == 2 else 1))
-        shifted = output + values.to(output.device, non_blocking=output.is_cuda)
-        # Log-probabilities are normalised again, or NLLLoss would get the unshifted gradient.
-        return shifted.log_softmax(1) if self.normalises and not shift.for_tags else shifted
+        shifted = output + sent(values, output.device)
+        if self.normalises and not shift.for_tags:  # Or NLLLoss would get the unshifted gradient
+            shifted = shifted.log_softmax(1)
+        return mapped(pred, lambda part: shifted if part is output else part)

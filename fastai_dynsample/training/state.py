@@ -147,7 +147,7 @@ _MOST_BYTES_IN_MEMORY = 1 << 20  # A larger backup goes to a temporary file, so 
 def all_or_nothing(shared: SamplingState, policies: Sequence[Policy]) -> Iterator[None]:
     "If what runs meanwhile fails or is interrupted, put the stats and the policies' state back as they were."
     store, epochs, task = store_of(shared.stats), shared.stats.epochs, store_of(shared.stats).task
-    fields, history, common = dict(store.arrays), list(store.history), dict(vars(shared))
+    fields, history, levels, common = dict(store.arrays), list(store.history), dict(store.levels), dict(vars(shared))
     states = [state_of(policy) for policy in policies]
     values = [value for state in states for value in state.values()]
     arrays: list[Array] = [
@@ -170,6 +170,7 @@ def all_or_nothing(shared: SamplingState, policies: Sequence[Policy]) -> Iterato
                 for tensor, saved in tensors:
                     tensor.copy_(saved)
             store.arrays, store.history, store.task, shared.stats.epochs = fields, history, task, epochs
+            store.levels = levels
             vars(shared).update(common)
             for policy, state in zip(policies, states):
                 put(policy, dict.fromkeys(state_of(policy), ABSENT) | state)

@@ -64,7 +64,8 @@ def test_spawned_workers(tmp_path):
 import multiprocessing, torch, support, fastai_dynsample as dyn
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
-    dls = support.make_dls(skip=[3], num_workers=1)
+    augment = dyn.AugmentIf([torch.clone], when=lambda stats: stats.loss < 0)
+    dls = support.make_dls(skip=[3], num_workers=1, after_batch=[augment])
     dls.loaders[1] = torch.utils.data.DataLoader(support.Items(*support.tensors()), 8)
     print(len(support.fit(dyn.PruneSamples(lambda s: s.loss < 0), 1, learn=support.make_learner(dls)).rows(0)))
     dl = torch.utils.data.DataLoader(dls.valid_ds, 8, num_workers=1, multiprocessing_context="spawn")

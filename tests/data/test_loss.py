@@ -102,17 +102,15 @@ def test_class_weights_do_not_inflate_the_loss():
 
 def test_an_unreducible_loss_costs_one_more_call_a_batch():
     class Counted(nn.MSELoss):
-        calls = 0
-
         def forward(self, pred, target):
-            self.calls += 1
+            calls.append(None)
             return super().forward(pred, target)
 
-    loss_func = UnreducedLoss(counted := Counted())
+    loss_func, calls = UnreducedLoss(Counted()), []
     loss_func(*batch("values", 0))
-    counted.calls = 0
+    calls.clear()
     loss_func(*batch("values", 1))
-    assert counted.calls == 2
+    assert len(calls) == 2
 
 
 def test_it_forwards_and_pickles():

@@ -113,10 +113,13 @@ def test_one_huge_loss_does_not_shrink_the_epoch(huge):
     assert all(np.sum(rows == 7) <= 3 for rows, _ in epochs)
 
 
-def test_one_diverged_epoch_is_soon_forgotten():
+def test_one_diverged_epoch_is_left_out():
     rng = np.random.default_rng(1)
-    epochs = simulate(lambda epoch, step, idx: 1e20 * rng.random(len(idx)) if epoch == 1 else LOSSES[idx], 7)
-    assert sizes(epochs)[2] == N and sizes(epochs)[-1] == pytest.approx(sizes(simulate(fixed(LOSSES)))[-1], rel=0.1)
+    with pytest.warns(UserWarning, match="diverges"):
+        epochs = simulate(lambda epoch, step, idx: 1e20 * rng.random(len(idx)) if epoch == 1 else LOSSES[idx], 7)
+    assert sizes(epochs)[2] == sizes(epochs)[1] and sizes(epochs)[-1] == pytest.approx(
+        sizes(simulate(fixed(LOSSES)))[-1], rel=0.1
+    )
 
 
 RARE = np.arange(N) % 10 == 0

@@ -87,16 +87,15 @@ class TwoHeads(Net):
         return {"main": out, "aux": (out.T if self.time_first else out * 2,)}
 
 
-def test_every_output_is_weighted_or_the_model_is_refused():
+def test_every_output_is_weighted_on_its_own_axis():
     learn = make_learner(loss_func=lambda out, y: F.cross_entropy(out["main"], y) + out["aux"][0].mul_(2).mean(), wd=0)
     learn.model = TwoHeads()
     before = parameters(learn)
     learn.fit(1, cbs=WeightSamples(np.zeros(N)))
     assert torch.equal(before, parameters(learn))
     learn.model.time_first = True
-    with pytest.raises(ValueError, match="batch-first"):
-        learn.fit(2, cbs=WeightSamples(np.zeros(N), start=0.5))
-    assert learn.train_iter == 0
+    learn.fit(1, cbs=WeightSamples(np.zeros(N)))
+    assert torch.equal(before, parameters(learn))
 
 
 def test_a_function_of_the_loss_gives_unmeasured_samples_weight_one():

@@ -337,24 +337,26 @@ class Wrapped(nn.Linear):
 
 
 Named = namedtuple("Named", "aux logits")
-OUTPUTS = {  # How the scores are returned, how to get them back, and whether that has to be said
-    "tuple": (lambda scores, aux: (aux, scores), operator.itemgetter(1), True),
-    "dict": (lambda scores, aux: {"aux": aux, "out": scores}, operator.itemgetter("out"), True),
-    "key": (lambda scores, aux: OrderedDict(aux=aux, logits=scores), operator.itemgetter("logits"), False),
-    "field": (lambda scores, aux: Named(aux, scores), operator.attrgetter("logits"), False),
+OUTPUTS = {  # How the scores are returned, and how to get them back
+    "tuple": (lambda scores, aux: (aux, scores), operator.itemgetter(1)),
+    "dict": (lambda scores, aux: {"aux": aux, "out": scores}, operator.itemgetter("out")),
+    "key": (lambda scores, aux: OrderedDict(aux=aux, logits=scores), operator.itemgetter("logits")),
+    "field": (lambda scores, aux: Named(aux, scores), operator.attrgetter("logits")),
 }
 
 
-def wrapped_learner(form, said):
-    (wrap, pick, _), (x, y, _) = OUTPUTS[form], soft_data()
-    loss_func = dyn.UnreducedLoss(lambda out, y: F.cross_entropy(pick(out), y), logits=pick if said else None)
+def wrapped_learner(form, said, **options):
+    (wrap, pick), (x, y, _) = OUTPUTS[form], soft_data()
+    loss_func = dyn.UnreducedLoss(
+        lambda out, y: F.cross_entropy(pick(out), y, **options), logits=pick if said else None
+    )
     return learner(x, y.argmax(1), lambda: Wrapped(wrap), loss_func)
 
 
-@pytest.mark.parametrize("form", OUTPUTS)
-def test_a_structured_output_is_audited_as_its_scores_alone_are(form):
+@pytest.mark.parametrize("form, said", [*((form, False) for form in OUTPUTS), ("tuple", True), ("dict", True)])
+def test_a_structured_output_is_audited_as_its_scores_alone_are(form, said):
     x, y, model = soft_data()
-    plain, learn = learner(x, y.argmax(1), model, nn.CrossEntropyLoss()), wrapped_learner(form, OUTPUTS[form][2])
+    plain, learn = learner(x, y.argmax(1), model, nn.CrossEntropyLoss()), wrapped_learner(form, said)
     for each in plain, learn:
         each.dls.train.rng.seed(0)
         each.fit(3, 0.05, cbs=(policy := dyn.SkipNoisy(seed=0)))
@@ -371,11 +373,11 @@ def test_an_attribute_named_logits_is_found_in_a_plain_loop():
     assert sampler.stats.margin.tolist() == [3] * 4
 
 
-def test_a_tuple_without_logits_says_what_to_pass():
+def test_a_tuple_whose_loss_does_not_show_its_logits_says_what_to_pass():
     with pytest.warns(UserWarning, match="returns a tuple.*logits="), pytest.raises(ValueError, match="logits="):
-        audited(wrapped_learner("tuple", False), 1)
+        audited(wrapped_learner("tuple", False, label_smoothing=0.5), 1)
     with pytest.raises(ValueError, match="SkipNoisy.*logits="):
-        (learn := wrapped_learner("dict", False)).fit(1, cbs=dyn.SkipNoisy())
+        (learn := wrapped_learner("dict", False, label_smoothing=0.5)).fit(1, cbs=dyn.SkipNoisy())
     assert learn.train_iter == 0
     with pytest.raises(TypeError, match="`logits`"):
         dyn.UnreducedLoss(F.cross_entropy, logits=0)
@@ -469,3 +471,11 @@ def test_rows_of_a_dataframe_show_their_key_and_their_file(files):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(make_learner())
+
+
+def test_of_two_heads_the_one_that_counts_most_is_audited():
+    x, y, _ = soft_data()
+    y, heads = y.argmax(1), lambda: Wrapped(lambda main, aux: (aux.roll(1, 1), main))
+    learn = learner(x, y, heads, lambda out, y: 0.4 * F.cross_entropy(out[0], y) + F.cross_entropy(out[1], y) + 1)
+    learn.fit(1, 0, cbs=(track := dyn.TrackSamples()))
+    assert track.stats.predicted.tolist() == learn.model(x)[1].argmax(1).tolist()

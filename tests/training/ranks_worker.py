@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import Accelerator
-from fastai.callback.all import Callback, CSVLogger, GradientAccumulation
+from fastai.callback.all import Callback, CancelValidException, CSVLogger, GradientAccumulation
 from fastai.data.all import DataLoaders, TfmdDL, set_seed
 from fastai.distributed import DistributedDL
 from fastai.metrics import accuracy
@@ -179,7 +179,28 @@ def capped(*cbs):
     return {"weights": parameters(learn), "epochs": spy.epochs, "stats": stats_of(policy)}
 
 
+def wrapped_by_hand(wrap):
+    learn = make_learner()
+    learn.model = wrap(torch.nn.parallel.DistributedDataParallel(learn.model))
+    learn.fit(1, cbs=dyn.TrackSamples())
+
+
+def classes_first():
+    """Its output is tried on a few rows, which must not disturb DDP or the other ranks."""
+    learn = make_learner(make_dls(bs=3), lambda out, y: F.cross_entropy(out.T, y), norm=True)
+    learn.model.register_forward_hook(lambda model, x, out: out.T)
+    return train([dyn.WeightSamples(np.arange(N) % 3), dyn.TrackSamples()], 1, learn, cbs=[SkipValidation()])
+
+
+class SkipValidation(Callback):
+    def before_validate(self):
+        raise CancelValidException
+
+
 def scenarios():
+    yield "ddp by hand", lambda: wrapped_by_hand(lambda model: model)
+    yield "ddp by hand, compiled", lambda: wrapped_by_hand(lambda model: torch.compile(model, backend="eager"))
+    yield "classes first", classes_first
     yield "capped", capped
     yield "capped, accumulating", lambda: capped(GradientAccumulation(8))
     for name, make in POLICIES.items():

@@ -1,8 +1,8 @@
 """Real processes on gloo, over loopback. One launch for each number of ranks runs all of ranks_worker.py."""
 
 import pickle
-import socket
-from contextlib import chdir
+from contextlib import chdir, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,6 @@ import torch
 from fastai.optimizer import SGD
 from support import (
     LENGTHS,
-    LOOPBACK,
     POLICIES,
     ROOT,
     assert_same_stats,
@@ -20,12 +19,13 @@ from support import (
     make_dls,
     make_learner,
     parameters,
-    run_python,
+    run_ranks,
     sgd_on_sums,
     tensors,
 )
 
 import fastai_dynsample as dyn
+from fastai_dynsample.training.ranks import _own_device
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -35,14 +35,8 @@ class Launch:
         self.world, self.folder = world, folder
         fit(policies := POLICIES["composed"](), 2)
         dyn.save_sampling(policies, folder / "single.state")
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        options = ["--nnodes=1", f"--nproc_per_node={world}", "--master_addr=127.0.0.1", f"--master_port={port}"]
         with chdir(folder):
-            run_python(
-                "-m", "torch.distributed.run", *options, ROOT / "tests/training/ranks_worker.py", folder, env=LOOPBACK
-            )
+            run_ranks(world, ROOT / "tests/training/ranks_worker.py", folder)
         self.results = [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(world)]
 
     def __getitem__(self, name):
@@ -228,3 +222,37 @@ def test_what_would_be_silently_wrong_is_refused(ranks, name, message):
 @pytest.mark.parametrize("name", ["gather", "prepared easy", "accelerate loader"])
 def test_other_ways_to_share(ranks, name):
     assert ranks.in_step(name)[0]["stats"]["seen"].sum() == 144
+
+
+@pytest.mark.parametrize("name", ["ddp by hand", "ddp by hand, compiled"])
+def test_a_model_that_is_wrapped_by_hand_is_refused(ranks, name):
+    assert all(kind is RuntimeError and "distrib_ctx" in message for kind, message in ranks.errors(name))
+
+
+def test_an_output_is_examined_on_every_rank(ranks):
+    assert np.isfinite(ranks.in_step("classes first")[0]["stats"]["loss"]).all()
+
+
+@pytest.mark.parametrize(
+    "rank, current, used, bound, want",
+    [
+        (0, 0, 0, None, "cuda"),
+        (1, 1, 0, None, "cuda"),
+        (1, 0, 512, None, "cuda"),
+        (1, 0, 0, "cuda:1", "cuda:1"),
+        (1, 0, 0, None, None),
+    ],
+)
+def test_nccl_gets_the_ranks_own_gpu(monkeypatch, rank, current, used, bound, want):
+    """With torch's answers about two GPUs made up."""
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    monkeypatch.setattr(torch.distributed, "group", SimpleNamespace(WORLD=SimpleNamespace(bound_device_id=bound)))
+    for name, value in ("current_device", current), ("memory_allocated", used), ("device_count", 2):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    with nullcontext() if want else pytest.raises(RuntimeError, match=r"torch.cuda.set_device\(1\)"):
+        assert _own_device("cuda") == torch.device(want)
+
+
+def test_the_script_of_the_nccl_test_passes_on_gloo():
+    assert run_ranks(2, ROOT / "tests_device/ranks_worker.py", "gloo").stdout.count("agreed") == 2
