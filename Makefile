@@ -3,14 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 ONE_THREAD = OMP_NUM_THREADS=1
-XLA_TEST = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(ONE_THREAD) .venv-xla/bin/python -m pytest -q
 WORKERS ?= 2
 
 # The development environment is installed without bytecode, since little of it is ever imported.
 # Python must then be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sync-check lint export outputs docs readme bench test-install test-xla
+.PHONY: demo test sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
 demo: $(VENV)/.base
 	$(RUN) python -m fastai_dynsample.demo
@@ -18,6 +17,7 @@ demo: $(VENV)/.base
 test: sync-check lint
 	$(RUN) $(ONE_THREAD) nbdev_test --n-workers $(WORKERS)
 	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS)
+	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS) tests_device
 
 sync-check: $(VENV)/.dev
 	$(RUN) python tools/check_sync.py
@@ -49,16 +49,29 @@ bench: $(VENV)/.bench
 test-install: $(VENV)/.dev
 	$(RUN) tools/check_install.sh
 
-# torch-xla pins torch, so it has an environment of its own. That is also the oldest torch that is supported.
-# The XLA tests need their own process: autograd counts devices once, at the first backward pass.
-# Unless USE_TORCH_XLA is 0, Accelerate takes XLA even when it is asked for the CPU.
+# The floors of settings.ini, each as an exact version, with companions of their time.
+FLOORS = $(shell grep -o '[a-z-]*>=[0-9.]*' settings.ini | sed 's/>=/==/') 'plum-dispatch<2.10' \
+	datasets==4.0.0 pyarrow==18.1.0
+
+test-oldest: .venv-oldest/.oldest
+	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -q -n $(WORKERS)
+
+.venv-oldest/.oldest: settings.ini Makefile
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q --no-compile $(FLOORS) -e ".[distributed,test]"
+	touch $@
+
+test-gpu: $(VENV)/.dev
+	$(RUN) $(ONE_THREAD) pytest -q tests_device --real-device
+	$(RUN) python -m benchmarks.gpu
+
+# torch-xla pins torch, so it has an environment of its own.
 test-xla: .venv-xla/.xla
-	$(XLA_TEST) tests_xla
-	USE_TORCH_XLA=0 $(XLA_TEST) -n $(WORKERS) tests
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(ONE_THREAD) .venv-xla/bin/python -m pytest -q tests_xla
 
 .venv-xla/.xla: settings.ini
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install -q torch==2.9.0 torchvision==0.24.0 torch-xla==2.9.0 -e ".[dev]"
+	.venv-xla/bin/pip install -q torch==2.9.0 torchvision==0.24.0 torch-xla==2.9.0 -e ".[distributed,test]"
 	touch $@
 
 $(VENV)/.base: settings.ini pyproject.toml setup.py

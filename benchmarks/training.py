@@ -33,7 +33,7 @@ class Gathering:
 
     def create_batch(self, idx: list[int]) -> tuple[Tensor, ...]:
         rows = torch.from_numpy(np.array(idx))
-        return tuple(t.index_select(0, rows) for t in self.dataset.tensors)
+        return tuple(t.index_select(0, rows.to(t.device, non_blocking=t.is_cuda)) for t in self.dataset.tensors)
 
     def retain(self, batch: Any, items: Any) -> Any:
         return batch

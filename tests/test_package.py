@@ -1,7 +1,11 @@
 import ast
 import json
+import sys
+from configparser import ConfigParser
 from pathlib import Path
 
+import pytest
+from packaging.requirements import Requirement
 from support import ROOT, run_python
 
 import fastai_dynsample
@@ -64,3 +68,24 @@ def test_the_benchmarks_run_and_resume():
     results = {path: path.read_text() for path in Path("results").glob("*.jsonl")}
     assert len(results) == 6 and run_python(*command).stdout == ""
     assert results == {path: path.read_text() for path in results}
+
+
+def test_the_gpu_benchmark_runs_in_small_on_the_cpu():
+    from benchmarks.gpu import overhead
+
+    result = overhead("TrackSamples, WeightSamples", "cpu", pixels=16, bs=2, steps=2, rounds=1)
+    assert result["ratio"] == pytest.approx(result["ours"] / result["stock"])
+
+
+def test_what_is_imported_is_declared():
+    settings = ConfigParser()
+    settings.read(ROOT / "settings.ini")
+    declared = {Requirement(line).name for line in settings["DEFAULT"]["requirements"].split()}
+    nodes = [node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = [
+        node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
+    ]
+    imported = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, "fastai_dynsample"}
+    assert {{"PIL": "pillow", "sklearn": "scikit-learn"}.get(name, name) for name in imported} == declared
