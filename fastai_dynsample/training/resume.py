@@ -69,7 +69,8 @@ class ResumableFit:
         self.ranks = ranks_of(learn)
         self.data = self._find_data()
         policies = [] if adapter is None else adapter.policies
-        self.description = describe_fit(learn, _identity(self.data, self.loaders[0]), policies)
+        identity = _identity(self.data, self.loaders[0]) if adapter is None else adapter.run.planner.identity
+        self.description = describe_fit(learn, identity, policies)
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
         self.fits: list[dict[str, Any]] = [
             {"description": self.description, "settings": training_settings(learn), "rows": self.rows}
