@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import faster, groups, long_tail, noise, other_tasks, overhead, padding, people, rare, release, scale
+from . import faster, groups, long_tail, noise, other_tasks, overhead, padding, people, rare, release, scale, trainers
 from .runs import RESULTS, Suite, hardware
 
 SUITES: dict[str, Suite] = {
@@ -17,6 +17,7 @@ SUITES: dict[str, Suite] = {
     "groups": groups.runs,
     "faster": faster.runs,
     "padding": padding.runs,
+    "trainers": trainers.runs,
     "noise": noise.runs,
     "people": people.runs,
     "other_tasks": other_tasks.runs,

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastai_dynsample as dyn
 
-ADAPTERS = ("Learner", "PlanLoader", "PlanSampler")
+PLAIN_LOOPS, TRAINERS = ("PlanLoader", "PlanSampler"), ("Lightning", "Trainer")
+ADAPTERS = ("Learner", *PLAIN_LOOPS, *TRAINERS)
 DATA = TensorDataset(*tensors())
 LR = 0.3
 
@@ -82,6 +83,11 @@ def train(adapter, policies, epochs=4, *, model=None, start=0, stop=None, measur
     fit, each_step = Fit(model or new_model()), each_step or (lambda epoch: None)
     if adapter == "Learner":
         return _with_a_learner(fit, policies, epochs, start, stop, measure, each_step, **options)
+    if adapter in TRAINERS:
+        assert not start  # They go on only from their own checkpoints
+        import trainers  # Here, since it takes seconds
+
+        return trainers.FITS[adapter](fit, policies, epochs, stop, measure, each_step, **options)
     planner, loader = plain_loop(adapter, policies, n_epoch=epochs, **options)
     for epoch in range(start, stop or epochs):
         for step, (idx, x, y) in enumerate(loader):

@@ -6,14 +6,17 @@ import random
 import numpy as np
 import pytest
 import torch
-from adapters import ADAPTERS, DATA, each_loss, new_model, plain_loop, take_step, train
+import torch.nn.functional as F
+from adapters import ADAPTERS, DATA, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, plain_loop, take_step, train
 from support import KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, stats_of, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
 
 every_adapter = pytest.mark.parametrize("adapter", ADAPTERS)
-plain_loops = pytest.mark.parametrize("adapter", ADAPTERS[1:])
+beyond_fastai = pytest.mark.parametrize("adapter", ADAPTERS[1:])  # test_contract.py has these for a Learner
+plain_loops = pytest.mark.parametrize("adapter", PLAIN_LOOPS)
+trainers = pytest.mark.parametrize("adapter", TRAINERS)
 
 
 @pytest.fixture(params=POLICIES)
@@ -50,25 +53,26 @@ def test_all_adapters_give_the_same_plans_stats_and_model(make, order, drop_last
     assert not torch.equal(first.parameters, torch.cat([p.flatten() for p in new_model().parameters()]))
 
 
-@plain_loops
-def test_indices_and_lengths_are_exact_with_any_workers(adapter, make):
+@beyond_fastai
+def test_indices_and_lengths_are_exact_with_any_workers(adapter, name, make):
     policies = make(seed=5)
     fit = train(adapter, policies, 3, num_workers=2, prefetch_factor=8, persistent_workers=True)
     assert fit.lengths == [{len(epoch)} for epoch in fit.epochs]
     visited = np.unique(np.concatenate([fit.rows(epoch) for epoch in range(3)]))
     np.testing.assert_array_equal(np.flatnonzero(policies[0].stats.seen), visited)
     assert_same_fit(fit, train(adapter, make(seed=5)[::-1], 3))
-    assert fit.epochs != train(adapter, make(seed=6), 3).epochs
+    has_stock_order = adapter == "Trainer" and name in KEEP_THE_EPOCH
+    assert (fit.epochs == train(adapter, make(seed=6), 3).epochs) == has_stock_order
 
 
-@plain_loops
+@beyond_fastai
 def test_data_under_one_batch_still_trains(adapter, make):
     policies = make(12)
     fit = train(adapter, policies, 2, data=TensorDataset(*tensors(12)), bs=32, drop_last=True)
     assert len(fit.epochs) == policies[0].stats.epochs == 2
 
 
-@plain_loops
+@beyond_fastai
 def test_global_generators_are_used_as_without_policies(adapter, make):
     def states(policies):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
@@ -78,14 +82,15 @@ def test_global_generators_are_used_as_without_policies(adapter, make):
     assert states(make(seed=3)) == states(make()) == states([])
 
 
-@plain_loops
+@beyond_fastai
 def test_it_acts_only_in_its_window(adapter, name, make):
     fit, plain = train(adapter, make(start=0.5, end=0.75), 8, seed=1), train(adapter, [], 8, seed=1)
     changed = [epoch for epoch in range(8) if fit.epochs[epoch] != plain.epochs[epoch]]
-    assert set(changed) <= {4, 5} and bool(changed) == (name not in (*KEEP_THE_EPOCH, "noisy"))  # No label is wrong
+    untouched = (*KEEP_THE_EPOCH, "noisy" * (adapter != "Trainer"))  # No label is wrong, so only a stock order changes
+    assert set(changed) <= {4, 5} and bool(changed) == (name not in untouched)
 
 
-@plain_loops
+@beyond_fastai
 def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
     train(adapter, policies := make(), 1)
     before = stats_of(policies[0])
@@ -94,7 +99,7 @@ def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
     assert_same_stats(before, stats_of(policies[0]))
 
 
-@plain_loops
+@beyond_fastai
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_loss_poisons_nothing(adapter, make, bad):
     policies, spoilt = make(), DATA.tensors[1] == 1
@@ -125,10 +130,10 @@ def test_no_sync_after_the_first_batch(adapter, make):
     assert syncs(each_loss) == {0} != syncs(lambda pred, y: each_loss(pred, y) + 0 * pred.sum().item())
 
 
-@every_adapter
-def test_a_saved_file_goes_on_as_an_unbroken_run(adapter, make, order):
+@pytest.mark.parametrize("earlier, adapter", list(zip(ADAPTERS, ["PlanSampler", "Learner", "PlanLoader"] * 2)))
+def test_a_saved_file_goes_on_as_an_unbroken_run(earlier, adapter, make, order):
     straight = train(adapter, unbroken := make(seed=2), **order)
-    half = train("PlanLoader" if adapter == "Learner" else "Learner", first := make(seed=2), stop=2, **order)
+    half = train(earlier, first := make(seed=2), stop=2, **order)
     dyn.save_sampling(first, "state")
     dyn.load_sampling(second := make(seed=2), "state")
     rest = train(adapter, second, model=half.model, start=2, **order)
@@ -155,6 +160,40 @@ def test_a_state_dict_from_any_step_goes_on_at_the_next(adapter, make):
     assert_same_stats(stats_of(unbroken[0]), stats_of(policies[0]))
 
 
+@trainers
+@pytest.mark.parametrize("accumulate, step", [(1, 14), (3, 5)])
+def test_a_trainers_checkpoint_goes_on_at_the_next_batch(adapter, make, accumulate, step):
+    from trainers import falling
+
+    options = {"accumulate": accumulate, "schedule": falling}
+    straight = train(adapter, unbroken := make(seed=2), 3, save_every=step, **options)
+    rest = train(adapter, resumed := make(seed=2), 3, resume=step, **options)
+    batches = [[batch for epoch in fit.epochs for batch in epoch] for fit in (straight, rest)]
+    assert 0 < (left := len(batches[1])) <= len(batches[0]) - step and batches[0][-left:] == batches[1]
+    assert straight.seen.rates[-left:] == rest.seen.rates and torch.equal(straight.parameters, rest.parameters)
+    assert_same_stats(stats_of(unbroken[0]), stats_of(resumed[0]))
+
+
+@trainers
+def test_accumulation_gives_the_model_of_a_plain_loop(adapter, name, make, order):
+    """Lightning divides by 3 in an epoch's short last update too. So does the Trainer, if rows are to count equally."""
+    fit, model = (
+        train(adapter, make(100, seed=4), 2, data=(data := TensorDataset(*tensors(100))), accumulate=3, **order),
+        new_model(),
+    )
+    loader = dyn.PlanLoader(data, 8, make(100, seed=4), n_epoch=2, **order)
+    for _ in range(2):
+        length = len(loader)
+        for step, (idx, x, y) in enumerate(loader):
+            group = 3 if adapter == "Lightning" or name == "tokens" else min(3, length - step // 3 * 3)
+            losses = F.cross_entropy(loader.adjust(pred := model(x)), y, reduction="none")
+            ((losses * loader.weights(idx)).mean() / group).backward()
+            loader.update(idx, each_loss(pred, y), pred=pred, yb=y)
+            if step % 3 == 2 or step == length - 1:
+                torch.optim.SGD(model.parameters(), LR).step(), model.zero_grad()
+    torch.testing.assert_close(fit.parameters, Fit(model).parameters, rtol=0, atol=1e-6)
+
+
 @every_adapter
 def test_an_epoch_is_recorded_whole_or_not_at_all(adapter, make, order):
     class Zzz(dyn.SamplePolicy):
@@ -177,7 +216,7 @@ def test_an_epoch_is_recorded_whole_or_not_at_all(adapter, make, order):
 
     interrupted, stopped = [*make(seed=1), Zzz()], [*make(seed=1), Zzz()]
     interrupted[-1].fails = True
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit if adapter == "Lightning" else KeyboardInterrupt):
         train(adapter, interrupted, **order)
     train(adapter, stopped, stop=2, **order)
     assert saved(interrupted) == saved(stopped) and interrupted[-1].calls == [2]

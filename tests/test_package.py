@@ -1,5 +1,6 @@
 import ast
 import json
+import runpy
 import sys
 from configparser import ConfigParser
 from pathlib import Path
@@ -11,7 +12,9 @@ from support import ROOT, run_python
 import fastai_dynsample
 
 PACKAGE = ROOT / "fastai_dynsample"
+EXTRAS = {"lightning": "Sampling", "transformers": "SamplingTrainer"}  # Each has a module of its name
 LAYERS = {"core": 0, "data": 1, "training": 2, "policies": 3, "transforms": 3, "report": 4, "digits": 4, "demo": 5}
+LAYERS |= dict.fromkeys(EXTRAS, 5)
 
 
 def test_imports_point_down_and_the_core_is_plain_numpy():
@@ -40,10 +43,10 @@ def test_modules_export_only_public_names():
             if isinstance(n, ast.Assign) and getattr(n.targets[0], "id", "") == "__all__"
         )
         exported |= set(ast.literal_eval(value))
-    assert exported == set(fastai_dynsample.__all__)
+    assert exported == {*fastai_dynsample.__all__, *EXTRAS.values()}
 
 
-def test_importing_patches_nothing_and_shadows_nothing():
+def test_importing_patches_nothing_shadows_nothing_and_loads_no_extra():
     script = """
 import json, random, sys, numpy, torch, fastai.basics as fb
 
@@ -54,12 +57,19 @@ def state():
 
 before = state()
 import fastai_dynsample
-same, theirs = state() == before, {}
+same, theirs = state() == before and not {"lightning", "transformers"} & {*sys.modules}, {}
 for name in "vision.all", "text.all", "tabular.all", "collab", "distributed":
     exec(f"from fastai.{name} import *", theirs)
 print(json.dumps([same, sorted(set(theirs) & set(fastai_dynsample.__all__))]))
 """
     assert json.loads(run_python("-c", script).stdout) == [True, []]
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_a_missing_extra_is_named(extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(ModuleNotFoundError, match=rf'pip install "fastai_dynsample\[{extra}\]"'):
+        runpy.run_path(PACKAGE / f"{extra}.py")
 
 
 def test_the_benchmarks_run_and_resume():
@@ -88,4 +98,4 @@ def test_what_is_imported_is_declared():
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
     ]
     imported = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, "fastai_dynsample"}
-    assert {{"PIL": "pillow", "sklearn": "scikit-learn"}.get(name, name) for name in imported} == declared
+    assert {{"PIL": "pillow", "sklearn": "scikit-learn"}.get(name, name) for name in imported} == declared | {*EXTRAS}

@@ -182,3 +182,13 @@ def deal_like_fastai(order: Array, bs: int, drop_last: bool, world: int) -> Plan
     widths = np.repeat(np.minimum(bs, share - offsets), world)
     counts = np.clip(len(order) - starts, 0, widths)
     return Plan(np.resize(order, share * world), starts, widths, counts, widths, world=world, trains_padding=True)
+
+# %% ../../nbs/core/plan.ipynb #7e963250
+def deal_like_accelerate(order: Array, bs: int, drop_last: bool, world: int) -> Plan:
+    "`order` as Accelerate shares it: batches go to the ranks in turn, and its start fills the last step."
+    step = bs * world
+    size = len(order) - len(order) % step if drop_last else -(-len(order) // step) * step if world > 1 else len(order)
+    starts = np.arange(0, size, bs)
+    widths = np.minimum(bs, size - starts)
+    counts = np.clip(len(order) - starts, 0, widths)
+    return Plan(np.resize(order, size), starts, widths, counts, widths, world=world, trains_padding=True)

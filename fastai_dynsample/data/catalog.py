@@ -36,7 +36,9 @@ from fastai_dynsample.data.targets import (
 from fastai_dynsample.data.values import column, combined, from_arrow
 
 # %% ../../nbs/data/catalog.ipynb #e0245ad5
-OTHER_LABELS = "The dataset's `.targets` are not the classes that its batches have. Pass those as `labels=`."
+OTHER_LABELS = (
+    "The dataset's label column or `.targets` are not the classes that its batches have. Pass those as `labels=`."
+)
 
 
 def _ascending(values: Array) -> bool:

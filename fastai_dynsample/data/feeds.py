@@ -36,6 +36,11 @@ class Bookmark:
     workers: dict[int, Any] | None = None  # Each fastai worker's generators after its latest batch, if they are wanted
     on_arrival: Callable[[], None] | None = None  # To call when the order is drawn, before any batch is worked on
 
+    @classmethod
+    def at(cls, step: int) -> "Bookmark":
+        "For a torch loader. In mid-epoch it keeps the generators, since an unbroken run seeded its workers earlier."
+        return cls(step, step, on_arrival=partial(set_generator_states, generator_states()) if step else None)
+
     def arrive(self) -> None:
         call, self.on_arrival = self.on_arrival, None
         if call is not None:

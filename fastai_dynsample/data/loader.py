@@ -68,6 +68,10 @@ class Feed:
             yield rows, batch
         bookmark.arrive()
 
+    def renew(self) -> None:
+        "End a torch loader's persistent workers, and take its settings anew."
+        self.torch_feed = self.torch_feed and TorchFeed(self.dl)
+
     def load(self, idx: Array) -> Any:
         "One batch of these samples, made in this process, beside any pass that is under way."
         if self.torch_feed is not None:

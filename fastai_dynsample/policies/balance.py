@@ -22,7 +22,7 @@ from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, n
 from fastai_dynsample.core.labels import Classes, Tags, check_names
 from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import Context
+from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context
 
 # %% ../../nbs/policies/balance.ipynb #37d9f948
 _MOST_MISSED = 0.25  # Whole groups may move a class's share by this much of it without a warning
@@ -95,7 +95,7 @@ class BalanceClasses(TakesTurns):
         if not callable(self.strength):
             return self.strength
         if n_epoch is None:
-            raise ValueError("A `strength` schedule is a function of progress. Pass `n_epoch` to the loader.")
+            raise ValueError(f"A `strength` schedule is a function of progress. {GIVE_THE_EPOCHS}")
         return number(f"strength({epoch / n_epoch:g})", round(float(self.strength(epoch / n_epoch)), 6), 0, 1)
 
     def prepare_plans(self, ctx: Context) -> None:

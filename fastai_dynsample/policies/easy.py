@@ -18,7 +18,7 @@ from fastai_dynsample.core.extremes import tamed
 from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import Context
+from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context
 from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/easy.ipynb #97fd126b
@@ -108,7 +108,7 @@ class SkipEasy(SamplePolicy):
 
     def prepare_plans(self, ctx: Context) -> None:
         if ctx.n_epoch is None and self.budget != "auto":
-            raise ValueError("The `budget` of SkipEasy is spread over the run. Pass `n_epoch` to the loader.")
+            raise ValueError(f"The `budget` of SkipEasy is spread over the run. {GIVE_THE_EPOCHS}")
 
     def init_state(self, ctx: Context) -> None:
         self._smooth, self._credit = np.full(ctx.n, np.nan, np.float32), np.zeros(ctx.n, np.float32)

@@ -26,6 +26,11 @@ from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.shift import Shift
 
 # %% ../../nbs/training/context.ipynb #ca986b58
+GIVE_THE_EPOCHS = (
+    "Pass `n_epoch` to PlanLoader or PlanSampler. Under SamplingTrainer, set `num_train_epochs` and not `max_steps`."
+)
+
+
 def in_window(policy: Any, epoch: int, n_epoch: int | None) -> bool:
     "Does `policy` act in this epoch?"
     return n_epoch is None or bool(policy.start <= epoch / n_epoch < policy.end)
@@ -95,7 +100,7 @@ class Context:
     @property
     def progress(self) -> float:
         if self.n_epoch is None:
-            raise ValueError("`ctx.progress` needs the length of the run. Pass `n_epoch` to PlanLoader or PlanSampler.")
+            raise ValueError(f"`ctx.progress` needs the length of the run. {GIVE_THE_EPOCHS}")
         return self.epoch / self.n_epoch
 
     def acts_in(self, epoch: int) -> bool:

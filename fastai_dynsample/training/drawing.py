@@ -80,13 +80,13 @@ class Drawing:
             return self._by_turns(draft.quotas or self._quotas(draft.pool, self.rng))
         return drawn
 
-    def try_size(self) -> None:
-        "Refuse an epoch that would be too large, without drawing it."
+    def try_size(self) -> int:
+        "The epoch's size, without drawing it. One that would be too large is refused."
         draft, rng, scale = self.draft, self.rng, 1.0
         if self.rater is not None and not has_hook(self.rater, "draw_samples"):
             rate = self.rater.rate(Context(self.rater, draft, rng))
             scale = 1.0 if rate is None else float(np.mean(pick(np.asarray(rate), draft.pool), dtype=np.float64))
-        self._quotas(draft.pool, rng, scale)
+        return int(self._quotas(draft.pool, rng, scale).counts.sum())
 
     def samples(self) -> Array:
         "The epoch's samples, in the order in which they are to be cut into batches."

@@ -24,7 +24,7 @@ from fastai_dynsample.data.source import is_a
 from fastai_dynsample.data.tasks import logits_in
 from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.column import SamplesColumn
-from fastai_dynsample.training.hooks import Policy, changes_epoch, has_hook, policies_in, record_of, wish_for_losses
+from fastai_dynsample.training.hooks import Policy, changes_epoch, policies_in, record_of, wish_for_losses
 from fastai_dynsample.training.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
 from fastai_dynsample.training.outputs import Examination
 from fastai_dynsample.training.run import Epoch, Report, Run
@@ -33,9 +33,6 @@ from fastai_dynsample.training.step import BatchReporter, check_order, real_loss
 from fastai_dynsample.training.weighing import Weigher, check_shift_trains
 
 # %% ../../nbs/training/learner.ipynb #de24aba1
-_WEIGHING = ("loss_weight", "draw_samples", "score_only", "trust_labels")  # The hooks that may give loss weights
-
-
 class Resumer(Callback):
     "A callback that has a say before each training epoch is planned."
 
@@ -92,10 +89,6 @@ class LearnerAdapter:
     @property
     def policies(self) -> list[Policy]:
         return [policy for policy in policies_in(self.learn.cbs) if getattr(policy, "run", True)]
-
-    def _say(self, message: str) -> None:
-        if not self.run.ranks.rank:
-            print(message)
 
     def before_fit(self) -> None:
         has_table = hasattr(getattr(self.learn, "recorder", None), "metric_names")
@@ -165,28 +158,19 @@ class LearnerAdapter:
         plan, length = self._plan()
         run.begin_epoch()
         self.epoch, self.weigher.is_due = run.epoch, True
-        weighs = any(has_hook(policy, *_WEIGHING) for policy in run.policies)
-        self.weigher.is_strict = weighs or (plan is not None and plan.equal_weights)
+        self.weigher.is_strict = run.has_own_weights
         learn.dl = View(self.data.dl, lambda: self._batches(plan, bookmark), length)
 
     def _plan(self) -> tuple[Plan | None, int]:
         "The batches to load, and how many each rank gets."
         learn, run = self.learn, self.run
-        run.share_edits()
-        run.ranks.share(lambda: run.upcoming().draft.steps)  # If planning fails on one rank, it fails on all
-        run.agree_on_plan()
-        if (plan := run.plan) is None or (self.is_trial and not plan.steps):
+        if (plan := run.plan_together()) is None or (self.is_trial and not plan.steps):
             return self.data.own_order(learn.dl, run.ranks)
         if self.is_trial:  # lr_find counts on epochs of the stock length
             length = len(learn.dl) or plan.steps
             return plan.take(np.arange(length * plan.world) % len(plan.starts)), length
-        if not plan.steps:
-            if not run.has_samples_later():
-                self._say(
-                    f"No samples are left to train on in epoch {learn.epoch}, so the fit ends here. The model is kept."
-                )
-                raise CancelFitException
-            self._say(f"Epoch {learn.epoch} has no samples to train on. Some come back later, so the fit goes on.")
+        if not (plan.steps or run.outlasts_empty_epoch()):
+            raise CancelFitException
         return plan, plan.steps
 
     def _batches(self, plan: Plan | None, bookmark: Bookmark) -> Iterator[Any]:

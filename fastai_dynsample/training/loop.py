@@ -45,7 +45,8 @@ def find_ranks(rank: int | None, world_size: int | None, gather: Callable[[Tenso
     return replace(ranks, gather=gather) if gather is not None and ranks.world > 1 else ranks
 
 
-def _checked_policies(given: Any) -> list[Policy]:
+def checked_policies(given: Any) -> list[Policy]:
+    "One policy or several, as a list."
     policies = list(given) if hasattr(type(given), "__iter__") else [given]
     if wrong := [policy for policy in policies if not isinstance(policy, Policy)]:
         raise TypeError(f"`policies` must hold instances of SamplePolicy, got {wrong[0]!r}.")
@@ -72,7 +73,8 @@ class PlainLoop:
     def _set_up(
         self, data: Any, policies: Any, layout: Layout, ranks: Ranks, *, by_hand: bool, n_epoch: Any, seed: Any
     ) -> None:
-        policies = _checked_policies(policies)
+        policies = checked_policies(policies)
+        self._made_with = data, policies, layout, n_epoch, seed
         self._ranks, self._ranks_by_hand = ranks, by_hand
         self._cannot_share = ranks.world > 1 and ranks.gather is None
         self._needs_losses = bool(wish_for_losses(policies))
@@ -92,11 +94,15 @@ class PlainLoop:
         run.shared.next_epoch, run.shared.in_sampler = run.shared.next_epoch if run.shared.loaded else 0, True
         self._passes = Passes(run, listens, self._LOOK)
 
+    @property
+    def _predates_ranks(self) -> bool:
+        return not self._ranks_by_hand and Ranks.of_process_group().world > self._ranks.world
+
     def _start(self, reader: Reader) -> Pass:
-        if not self._ranks_by_hand and Ranks.of_process_group().world > self._ranks.world:
+        if self._predates_ranks:
             raise RuntimeError(
                 f"This {type(self).__name__} was made before the process group. Make it after `init_process_group` or "
-                "`Accelerator()`."
+                "`Accelerator()`. Under Lightning, make it in `train_dataloader`."
             )
         return self._passes.start(reader)
 
@@ -222,3 +228,15 @@ class PlainLoop:
         arrays = {name: as_array(value) for name, value in state.items() if name != "header"}
         self._run.load(header, arrays, "The `state` given", self._MAY_RESTART)
         self._passes.note_load()
+
+# %% ../../nbs/training/loop.ipynb #84569b1e
+def passes_of(loop: PlainLoop) -> Passes:
+    "For a trainer's adapter, which tells them when epochs begin and end."
+    return loop._passes
+
+
+def join_ranks(loop: PlainLoop) -> None:
+    "Set `loop` up again if a trainer has made the process group since. All ranks call it."
+    if loop._predates_ranks:
+        data, policies, layout, n_epoch, seed = loop._made_with
+        loop._set_up(data, policies, layout, Ranks.of_process_group(), by_hand=False, n_epoch=n_epoch, seed=seed)

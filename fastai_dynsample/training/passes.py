@@ -111,6 +111,7 @@ class Passes:
         self.latest: Pass | None = None
         self.has_updated = self.has_weighed = self.has_adjusted = self.has_set_epoch = False
         self.has_loaded = run.shared.loaded
+        self.trained: int | None = None  # The steps of the epoch that a trainer has announced, by its own count
         self._thread = threading.get_ident()
         self._stale_length: int | None = None  # What `len` last said, if that was of an epoch that the loop had left
 
@@ -254,11 +255,35 @@ class Passes:
         "How many steps of the epoch under way the loop has been through. None if it cannot be told."
         if (last := self.open) is None:
             return self.run.step
+        if self.trained is not None:
+            return max(self.trained, last.next_call["update"])
         if self.expects_updates or last.weighed:
             return last.first + (last.updates if self.expects_updates else last.weighed)
         if last.taken <= last.look and (last.left or last.reader.lingers):
             return last.first
         return last.first + last.taken if last.reader.exact and last.reader.depth is not None else None
+
+    def announce(self, number: int, resumes: bool) -> None:
+        "A trainer is about to run epoch `number` on all ranks. It starts afresh, unless it `resumes` loaded state."
+        if not resumes:
+            self.run.forget_epoch()
+        self.latest = self._stale_length = self.trained = None
+        self.run.shared.next_epoch = number
+        self.run.plan_together()
+
+    def begin_announced(self) -> None:
+        self.run.begin_epoch()
+        self.trained = self.run.step
+
+    def end_announced(self) -> None:
+        "End the announced epoch as far as it went, unless its last `update` has."
+        if self.trained is not None and (last := self.open) is not None:
+            self.end(last, (self.consumed() or 0) - last.first)
+        elif self.trained is not None and self.run.epoch is not None:  # It had no batch left to load
+            self.run.end_epoch(as_planned=not self.run.has_reports)
+        if self.latest is not None:
+            self.latest.left = True
+        self.trained = None
 
     def set_epoch(self, number: int) -> None:
         "Make `number` the next epoch, as far as that can be done."

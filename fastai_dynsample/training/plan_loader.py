@@ -22,7 +22,7 @@ from fastai_dynsample.data.batches import rebuilt
 from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.loader import Feed
-from fastai_dynsample.data.source import check_map_style, generator_states, set_generator_states
+from fastai_dynsample.data.source import check_map_style
 from fastai_dynsample.training.loop import PlainLoop, find_ranks
 from fastai_dynsample.training.passes import Pass
 from fastai_dynsample.training.prefetch import Reader
@@ -90,6 +90,16 @@ class PlanLoader(PlainLoop):
         return self._passes.remaining(sees_the_loop=True)
 
     @property
+    def worker_init_fn(self) -> Any:
+        "As a `DataLoader`'s. Lightning sets it to seed the workers."
+        return self._feed.dl.worker_init_fn
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, function: Any) -> None:
+        self._feed.dl.worker_init_fn = function
+        self._feed.renew()
+
+    @property
     def position(self) -> float:
         "The epochs before the current batch, for a schedule. It is 2.25 a quarter of the way through epoch 2."
         latest, run = self._passes.latest, self._run
@@ -104,10 +114,7 @@ class PlanLoader(PlainLoop):
             yield from self._look_inside(outer)
             return
         current, rank = self._start(Reader()), self._ranks.rank
-        bookmark = Bookmark(current.first, current.first)
-        if current.first:  # The unbroken run drew its workers' seed when the epoch began, so this pass must not
-            states = generator_states()
-            bookmark.on_arrival = lambda: set_generator_states(states)
+        bookmark = Bookmark.at(current.first)
         self._handed.clear()
         try:
             with closing(self._feed.batches(current.plan, rank, None, bookmark)) as batches:

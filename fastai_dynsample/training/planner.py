@@ -28,7 +28,7 @@ from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.training.answers import checked_plan, checked_shift
 from fastai_dynsample.training.binding import digest, in_order, shared_state, trained_state
-from fastai_dynsample.training.context import Context, Draft, in_window
+from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context, Draft, in_window
 from fastai_dynsample.training.drawing import Drawing, check_size, first_with, hook_name, refuse_left_out
 from fastai_dynsample.training.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
 from fastai_dynsample.training.packing import checksum
@@ -73,23 +73,28 @@ class Planner:
         self._try_later_sizes()
 
     def _try_later_sizes(self) -> None:
-        "Refuse now if a policy that starts later would make too large an epoch. Only pure planning may be tried."
-        n_epoch, sizing = self.n_epoch or 0, ("class_quotas", "resize_epoch", "rate")
-        sizers = [policy for policy in self.policies if has_hook(policy, *sizing)]
-        if not all(vars(type(policy)).get("plans_are_pure") for policy in sizers):
-            return
-        edges = {math.ceil(share * n_epoch) for policy in sizers for share in (policy.start, policy.end)}
+        "Refuse now if a policy that starts later would make too large an epoch."
+        n_epoch = self.n_epoch or 0
+        edges = {math.ceil(share * n_epoch) for policy in self._sizers for share in (policy.start, policy.end)}
         for number in sorted(edge for edge in edges if 0 < edge < n_epoch):
-            if active := [fork(policy) for policy in sizers if in_window(policy, number, n_epoch)]:
-                Drawing(self._draft(number), active, lambda *_: np.random.default_rng(0)).try_size()
+            self.likely_size(number)
+
+    @property
+    def _sizers(self) -> list[Policy]:
+        "The policies that set an epoch's size, if they may be asked ahead of time. Only pure planning may."
+        sizers = [policy for policy in self.policies if has_hook(policy, "class_quotas", "resize_epoch", "rate")]
+        return sizers if all(vars(type(policy)).get("plans_are_pure") for policy in sizers) else []
+
+    def likely_size(self, number: int) -> int:
+        "The samples of epoch `number`, if the policies were to learn nothing until then, and to prune none."
+        if not (active := [fork(policy) for policy in self._sizers if in_window(policy, number, self.n_epoch)]):
+            return len(self.catalog.pool)
+        return Drawing(self._draft(number), active, lambda *_: np.random.default_rng(0)).try_size()
 
     def _introduce(self, policy: Policy) -> None:
         "Let `policy` read the data, and make its state if it has not met this data before."
         if self.n_epoch is None and (policy.start, policy.end) != (0, 1):
-            raise ValueError(
-                f"`start` and `end` of {type(policy).__name__} are shares of the run. Pass `n_epoch` to PlanLoader or "
-                "PlanSampler."
-            )
+            raise ValueError(f"`start` and `end` of {type(policy).__name__} are shares of the run. {GIVE_THE_EPOCHS}")
         record, draft = record_of(policy), self._draft(0)
         loaded = state_of(policy) if trained_state(policy) else {}
         if not (names_its_state(policy) or record.first_checksums or loaded):

@@ -100,6 +100,9 @@ class Epoch:
         return gain.copy() if weights is None else weights * gain
 
 
+_WEIGHING = ("loss_weight", "draw_samples", "score_only", "trust_labels")  # The hooks that may give loss weights
+
+
 class Run:
     "The epochs of one fit, on one rank."
 
@@ -157,6 +160,12 @@ class Run:
         "Of the epoch under way, or else of the next."
         return self.upcoming().draft.plan
 
+    @property
+    def has_own_weights(self) -> bool:
+        "May the fit have loss weights that do more than cancel padding?"
+        weighs = any(has_hook(policy, *_WEIGHING) for policy in self.policies)
+        return weighs or (self.plan is not None and self.plan.equal_weights)
+
     # Ranks
 
     def _agree_on_state(self) -> None:
@@ -190,6 +199,13 @@ class Run:
                 "`ctx.rng` only. Between the epochs of a plain loop, call `drop` and `restore` on every rank.",
             )
             self.upcoming().agreed = True
+
+    def plan_together(self) -> Plan | None:
+        "The upcoming plan, which all ranks make and compare now."
+        self.share_edits()
+        self.ranks.share(lambda: self.upcoming().draft.steps)  # If planning fails on one rank, it fails on all
+        self.agree_on_plan()
+        return self.plan
 
     # Epochs
 
@@ -275,7 +291,18 @@ class Run:
             self._ahead = None
         return len(draft.visits.idx)
 
-    def has_samples_later(self) -> bool:
+    def outlasts_empty_epoch(self) -> bool:
+        "Is the fit to go on, though the upcoming epoch has no samples? Rank 0 tells the user."
+        goes_on, number = self._has_samples_later(), self._number
+        if not self.ranks.rank:
+            print(
+                f"Epoch {number} has no samples to train on. Some come back later, so the fit goes on."
+                if goes_on
+                else f"No samples are left to train on in epoch {number}, so the fit ends here. The model is kept."
+            )
+        return goes_on
+
+    def _has_samples_later(self) -> bool:
         "Would a later epoch of the fit have samples, if those until then stay empty? It is tried on copies."
         planner, policies = copy.copy(self.planner), [fork(policy) for policy in self.policies]
         planner.policies, planner.shared = policies, copy.deepcopy(self.shared)

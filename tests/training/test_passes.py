@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import PartialState, skip_first_batches
-from adapters import ADAPTERS, DATA, plain_loop
+from adapters import DATA, PLAIN_LOOPS, plain_loop
 from support import N
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -18,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import fastai_dynsample as dyn
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastai_dynsample")
-plain_loops = pytest.mark.parametrize("adapter", ADAPTERS[1:])
+plain_loops = pytest.mark.parametrize("adapter", PLAIN_LOOPS)
 any_prefetch = pytest.mark.parametrize(
     "workers",
     [{}, {"num_workers": 1, "prefetch_factor": 20}, {"num_workers": 2, "persistent_workers": True}],
