@@ -151,7 +151,7 @@ class SamplingTrainer(Trainer):
         require_version("transformers>=5.3.0", 'Run `pip install "fastai_dynsample[transformers]"`.')
         self.policies = checked_policies(policies)
         self._fit: _Fit | None = None
-        if (dataset := kwargs.get("train_dataset")) is not None:
+        if (dataset := args[3] if len(args) > 3 else kwargs.get("train_dataset")) is not None:
             check_map_style(dataset)
         super().__init__(*args, **kwargs)
 

@@ -4,17 +4,31 @@ import logging
 from dataclasses import dataclass, field
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from adapters import DATA, LR, each_loss, plain_loop
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support import low_loss, tensors
+from torch.utils.data import TensorDataset
 
+import fastai_dynsample as dyn
 from fastai_dynsample.lightning import Sampling
 from fastai_dynsample.transformers import SamplingTrainer
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+
+SKEWED = TensorDataset(*tensors(labels=np.arange(160) // 140))  # 20 batches, or 35 when it is balanced
+CHANGING = {
+    "grows": (lambda: dyn.BalanceClasses("over", start=0.5, seed=0), [20, 20, 35, 35]),
+    "shrinks": (lambda: dyn.SkipEasy(0.25, start=0.5, seed=0), [20, 20, 5, 5]),
+    "begins long": (lambda: dyn.BalanceClasses("over", end=0.5, seed=0), [35, 35, 20, 20]),
+    "begins short": (lambda: dyn.EpochSize(24, end=0.5, seed=0), [3, 3, 20, 20]),
+    "pruned": (lambda: dyn.PruneSamples(low_loss, seed=0), None),
+    "auto": (lambda: dyn.SkipEasy("auto", seed=0), None),
+}
 
 
 @dataclass

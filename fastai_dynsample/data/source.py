@@ -75,7 +75,7 @@ def check_map_style(dataset: Any, indexed: bool = True, batched: bool = True) ->
     "Refuse data in which an index is not one sample."
     if not indexed or isinstance(dataset, tud.IterableDataset) or not hasattr(type(dataset), "__len__"):
         raise TypeError(
-            f"The dataset ({type(dataset).__name__}) is iterable or has no length, so its samples have no indices. "
+            f"The dataset ({type(dataset).__name__}) is a stream or has no length, so its samples have no indices. "
             "Use a map-style dataset, with `__getitem__` and `__len__`."
         )
     if not batched:

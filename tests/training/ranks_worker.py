@@ -1,11 +1,7 @@
-"""Runs on every rank under torchrun. Each scenario's result, or its error, is pickled for test_ranks.py to judge."""
+"""Runs on every rank under torchrun. test_ranks.py judges the results."""
 
 import os
-import pickle
-import sys
-import traceback
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +13,7 @@ from fastai.data.all import DataLoaders, TfmdDL, set_seed
 from fastai.distributed import DistributedDL
 from fastai.metrics import accuracy
 from fastai.optimizer import SGD
+from launch import run_scenarios
 from support import (
     GROUPS,
     LENGTHS,
@@ -270,12 +267,5 @@ def scenarios():
 if __name__ == "__main__":
     DistributedDL._broadcast = broadcast_on_cpu
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    results = {}
     # Plain DDP goes first: once an Accelerator exists, a sampler must be told who shards.
-    for name, scenario in sorted(scenarios(), key=lambda pair: not pair[0].startswith(("ddp", "error in loop"))):
-        try:
-            results[name] = scenario()
-        except Exception as error:
-            results[name] = (type(error), str(error), traceback.format_exc())
-    Path(sys.argv[1], f"{RANK}.pkl").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    run_scenarios(sorted(scenarios(), key=lambda pair: not pair[0].startswith(("ddp", "error in loop"))))

@@ -1,7 +1,6 @@
 """Real processes on gloo, over loopback. One launch for each number of ranks runs all of ranks_worker.py."""
 
-import pickle
-from contextlib import chdir, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.optimizer import SGD
+from launch import Launch
 from support import (
     LENGTHS,
     POLICIES,
@@ -30,41 +30,11 @@ from fastai_dynsample.training.ranks import _own_device
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-class Launch:
-    def __init__(self, world, folder):
-        self.world, self.folder = world, folder
-        fit(policies := POLICIES["composed"](), 2)
-        dyn.save_sampling(policies, folder / "single.state")
-        with chdir(folder):
-            run_ranks(world, ROOT / "tests/training/ranks_worker.py", folder)
-        self.results = [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(world)]
-
-    def __getitem__(self, name):
-        results = [rank[name] for rank in self.results]
-        assert not any(isinstance(result, tuple) for result in results), results[0][-1]
-        return results
-
-    def errors(self, name):
-        return [rank[name][:2] for rank in self.results]
-
-    def in_step(self, name):
-        """The results, after checking that the ranks took equal steps and ended equal."""
-        first, *others = results = self[name]
-        for other in others:
-            assert [list(map(len, epoch)) for epoch in other["epochs"]] == [
-                list(map(len, epoch)) for epoch in first["epochs"]
-            ]
-            assert torch.equal(first["weights"], other["weights"]) and first["weights"].isfinite().all()
-            assert_same_stats(first["stats"], other["stats"])
-        return results
-
-    def steps(self, name, epoch=0):
-        return list(zip(*(rank["epochs"][epoch] for rank in self.in_step(name))))
-
-
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
-    return Launch(request.param, tmp_path_factory.mktemp("ranks"))
+    fit(policies := POLICIES["composed"](), 2)
+    dyn.save_sampling(policies, (folder := tmp_path_factory.mktemp("ranks")) / "single.state")
+    return Launch("training/ranks_worker.py", request.param, folder)
 
 
 @pytest.mark.parametrize("name", POLICIES)
