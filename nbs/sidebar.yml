@@ -17,6 +17,8 @@ website:
           - howto/sources.ipynb
           - howto/train_faster.ipynb
           - howto/wrong_labels.ipynb
+          - howto/lightning.ipynb
+          - howto/hugging_face.ipynb
           - howto/own_policy.ipynb
           - howto/worst_group.ipynb
       - section: Reference
@@ -42,6 +44,8 @@ website:
           - data/loss.ipynb
           - training/plan_loader.ipynb
           - training/sampler.ipynb
+          - lightning.ipynb
+          - transformers.ipynb
           - training/checkpoint.ipynb
           - training/saving.ipynb
           - report/audit.ipynb
@@ -103,6 +107,10 @@ website:
           - training/loop.ipynb
           - training/passes.ipynb
           - training/prefetch.ipynb
+          - training/pace.ipynb
+          - training/trainer_data.ipynb
+          - training/row_losses.ipynb
+          - training/model_step.ipynb
           - training/packing.ipynb
           - training/files.ipynb
           - training/formats.ipynb
