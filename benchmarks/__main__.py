@@ -8,7 +8,21 @@ from pathlib import Path
 
 import torch
 
-from . import faster, groups, long_tail, noise, other_tasks, overhead, padding, people, rare, release, scale, trainers
+from . import (
+    faster,
+    groups,
+    long_tail,
+    noise,
+    other_tasks,
+    overhead,
+    padding,
+    people,
+    rare,
+    release,
+    scale,
+    trainer_overhead,
+    trainers,
+)
 from .runs import RESULTS, Suite, hardware
 
 SUITES: dict[str, Suite] = {
@@ -22,6 +36,7 @@ SUITES: dict[str, Suite] = {
     "people": people.runs,
     "other_tasks": other_tasks.runs,
     "overhead": overhead.runs,
+    "trainer_overhead": trainer_overhead.runs,
     "scale": scale.runs,
     "release": release.runs,
 }

@@ -41,33 +41,34 @@ def summary(times: Any) -> Result:
     return {"stock": np.median(times[:, 0]), "ours": np.median(times[:, 1]), "ratio": ratio, "low": low, "high": high}
 
 
-class TakeTurns(Callback):
-    """Lets the other fit run after each batch."""
-
-    def __init__(self, mine: Semaphore, theirs: Semaphore) -> None:
-        self.mine, self.theirs = mine, theirs
-
-    def after_batch(self) -> None:
-        self.theirs.release()
-        self.mine.acquire()
+Fit = Callable[[Callable[[], None]], object]  # Trains, and calls its argument after each batch
 
 
-def in_lockstep(fits: list[tuple[Any, list[Callback]]]) -> list[float]:
-    """The CPU seconds of two Learners' fits that take turns at each batch, so that the machine's drift hits both."""
+def in_lockstep(fits: list[Fit]) -> list[float]:
+    """The CPU seconds of two fits that take turns at each batch, so that the machine's drift hits both."""
     turns = Semaphore(1), Semaphore(0)
 
     def seconds(side: int) -> float:
-        (learn, cbs), mine, theirs = fits[side], turns[side], turns[1 - side]
+        mine, theirs = turns[side], turns[1 - side]
+
+        def give_way() -> None:
+            theirs.release()
+            mine.acquire()
+
         mine.acquire()
         try:
             start = time.thread_time()
-            learn.fit_one_cycle(2, LR, cbs=[*cbs, TakeTurns(mine, theirs)])
+            fits[side](give_way)
             return time.thread_time() - start
         finally:
             theirs.release(10**6)  # It never waits again
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(seconds, (0, 1)))
+
+
+def two_epochs(learn: Any, cbs: list[Callback], give_way: Callable[[], None]) -> None:
+    learn.fit_one_cycle(2, LR, cbs=[*cbs, Callback(after_batch=lambda cb: give_way())])
 
 
 def segmenter() -> nn.Module:
@@ -91,7 +92,7 @@ def fit(case: str, quick: bool) -> Result:
     for i in range(2 if quick else 31):
         order = 1 if i % 2 else -1  # The two sides swap Learners and threads
         cbs: list[list[Callback]] = [[], [] if "control" in case else [TrackSamples()]]
-        times.append(in_lockstep(list(zip(learners, cbs[::order])))[::order])
+        times.append(in_lockstep([partial(two_epochs, *side) for side in zip(learners, cbs[::order])])[::order])
     return summary(np.array(times))
 
 

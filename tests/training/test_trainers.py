@@ -1,14 +1,17 @@
 """What Lightning and the Hugging Face Trainer both owe to epochs that change in length."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from adapters import LR, TRAINERS, train
-from support import assert_same_stats, low_loss, stats_of, tensors
+from support import ROOT, assert_same_stats, low_loss, stats_of, tensors
 from torch.utils.data import TensorDataset
 from trainers import CHANGING, SKEWED, falling
 
 import fastai_dynsample as dyn
+from benchmarks.trainer_overhead import overhead
 
 pytestmark = pytest.mark.parametrize("adapter", TRAINERS)
 
@@ -65,6 +68,23 @@ def test_the_checkpoint_of_a_finished_fit_gives_its_stats_and_trains_no_more(ada
     assert_same_stats(stats_of(unbroken), stats_of(resumed))
 
 
+def test_our_part_of_a_stored_checkpoint_still_loads(adapter):
+    """The fixtures are from step 42 of the first fit. Here one replaces our part of a checkpoint with another seed."""
+
+    def fit(seed, **options):
+        policies = [dyn.BalanceClasses("over", start=0.5, seed=seed), dyn.TrackSamples()]
+        return batches_of(train(adapter, policies, data=SKEWED, **options)), policies[0].stats.seen.tolist()
+
+    (straight, seen), _ = fit(0), fit(1, save_every=42)
+    if adapter == "Trainer":
+        shutil.copy(ROOT / "tests/fixtures/trainer_v1.npz", "saved/checkpoint-42/sampling.npz")
+    else:
+        checkpoint = torch.load("saved/checkpoint-42.ckpt")
+        checkpoint["callbacks"]["Sampling"] = torch.load(ROOT / "tests/fixtures/lightning_v1.pt")
+        torch.save(checkpoint, "saved/checkpoint-42.ckpt")
+    assert fit(0, resume=42) == (straight[42:], seen)
+
+
 def test_a_checkpoint_of_other_data_is_refused(adapter):
     train(adapter, [dyn.SkipEasy()], 2, save_every=3)
     with pytest.raises(ValueError, match="other data|labels"):
@@ -104,3 +124,8 @@ def test_a_second_fit_starts_from_what_the_first_has_learnt(adapter):
         fits[name] = train(name, policies, 2, model=first.model)
         assert policies[0].stats.epochs == 4
     assert fits[adapter].epochs[1] == fits["PlanLoader"].epochs[1] != first.epochs[1]
+
+
+def test_the_overhead_benchmark_runs_in_small(adapter):
+    result = overhead(adapter, "small CNN", "TrackSamples", quick=True)
+    assert result["ratio"] == pytest.approx(result["ours"] / result["stock"])

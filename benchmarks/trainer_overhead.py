@@ -1,0 +1,123 @@
+"""What tracking costs under Lightning and the Hugging Face Trainer, each in lockstep with its stock self."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+from fastai_dynsample import PlanLoader, TrackSamples
+
+from .data import fashion
+from .overhead import Fit, Pairs, in_lockstep, summary
+from .public_data import MINILM
+from .runs import Result, Run
+from .trainers import dataset
+from .training import BS, LR, small_cnn
+
+GPT2 = "distilbert/distilgpt2"
+
+
+def images(quick: bool) -> tuple[Tensor, Tensor]:
+    x, y = (part[: 256 if quick else 10_000] for part in fashion(quick).train)
+    return x, y
+
+
+def under_lightning(tracks: bool, quick: bool) -> Fit:
+    import lightning as L
+
+    from fastai_dynsample.lightning import Sampling
+
+    class Module(L.LightningModule):
+        def training_step(self, batch: Any) -> Tensor:
+            if not tracks:
+                return cross_entropy(self.net(batch[0]), batch[1])
+            (idx, x, y), loader = batch, self.trainer.train_dataloader
+            losses = cross_entropy(pred := self.net(x), y, reduction="none")
+            loader.update(idx, losses, pred=pred, yb=y)
+            return losses.mean()
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.AdamW(self.parameters(), LR)
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    module, data = Module(), Pairs(*images(quick))
+    module.net = small_cnn()
+    off = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    trainer = L.Trainer(accelerator="cpu", max_epochs=2, callbacks=[Sampling()] * tracks, **off)
+
+    def fit(give_way: Callable[[], None]) -> None:
+        module.on_train_batch_end = lambda *_: give_way()
+        stock: Any = partial(DataLoader, shuffle=True)
+        trainer.fit(module, PlanLoader(data, BS, TrackSamples()) if tracks else stock(data, BS))
+
+    return fit
+
+
+class WithLoss(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = small_cnn()
+
+    def forward(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": cross_entropy(logits := self.net(x), labels), "logits": logits}
+
+
+def task(model: str, quick: bool) -> tuple[nn.Module, int, Any, Any]:
+    """The model, its batch size, its collator and its rows."""
+    import transformers as hf
+
+    if model == "small CNN":
+        return WithLoss(), BS, None, [{"x": x, "label": int(y)} for x, y in zip(*images(quick))]
+    rows, tokenizer = dataset("train").shuffle(0).select(range(256)), hf.AutoTokenizer.from_pretrained(MINILM)
+    if model == "MiniLM":
+        net = hf.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=77)
+        return net, 32, hf.DataCollatorWithPadding(tokenizer), rows
+    texts = tokenizer.batch_decode(rows[:64]["input_ids"], skip_special_tokens=True)
+    tokenizer = hf.AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>")
+    collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    return hf.AutoModelForCausalLM.from_pretrained(GPT2), 8, collator, list(map(tokenizer, texts))
+
+
+def under_the_trainer(model: str, tracks: bool, quick: bool) -> Fit:
+    import transformers as hf
+
+    from fastai_dynsample.transformers import SamplingTrainer
+
+    net, bs, collator, rows = task(model, quick)
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+    args = hf.TrainingArguments(tempfile.gettempdir(), num_train_epochs=2, per_device_train_batch_size=bs, **quiet)
+    trainer = (partial(SamplingTrainer, policies=TrackSamples()) if tracks else hf.Trainer)(net, args, collator, rows)
+    trainer.remove_callback(hf.PrinterCallback)
+    trainer.add_callback(turns := hf.TrainerCallback())
+
+    def fit(give_way: Callable[[], None]) -> None:
+        turns.on_step_end = lambda *_, **__: give_way()
+        trainer.train()
+
+    return fit
+
+
+def overhead(trainer: str, model: str, policy: str, quick: bool) -> Result:
+    """Whole two-epoch fits, set-up included. The two sides swap threads after each round."""
+    make = under_lightning if trainer == "Lightning" else partial(under_the_trainer, model)
+    times = []
+    for i in range(2 if quick else 31 if model == "small CNN" else 7):
+        order, fits = 1 if i % 2 else -1, [make(False, quick), make(policy == "TrackSamples", quick)]
+        times.append(in_lockstep(fits[::order])[::order])
+    return summary(np.array(times))
+
+
+def runs(quick: bool) -> Iterator[Run]:
+    cases = [
+        (trainer, "small CNN", policy) for trainer in ("Lightning", "Trainer") for policy in ("TrackSamples", "none")
+    ]
+    cases += [("Trainer", model, "TrackSamples") for model in ("MiniLM", "DistilGPT2")]
+    for case in [] if quick else cases:  # The tests run these where the trainers are already imported
+        yield dict(zip(("trainer", "model", "policy"), case)), partial(overhead, *case, quick)
