@@ -1,20 +1,22 @@
+"""torch and fastai are imported late here, so that xdist's main process starts its workers without them."""
+
 import gc
+import os
 
-import matplotlib
 import pytest
-import torch
 from hypothesis import settings
-from pictures import write_images
 
-matplotlib.use("Agg")
-torch.set_num_threads(1)
+os.environ["MPLBACKEND"] = "Agg"
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """Spares the collector, here and in forked workers, from scanning the imported libraries again and again."""
-    gc.freeze()
+    import torch
+
+    torch.set_num_threads(1)
+    gc.freeze()  # Spares the collector, here and in forked workers, from scanning the libraries again and again
 
 
 @pytest.fixture(autouse=True)
@@ -24,4 +26,6 @@ def _in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
+    from pictures import write_images
+
     return write_images(tmp_path_factory.mktemp("images"))

@@ -1,5 +1,6 @@
 """Runs a script's scenarios on several ranks at once. Each one's result, or its error, is pickled for the tests."""
 
+import gc
 import os
 import pickle
 import sys
@@ -14,6 +15,7 @@ from support import ROOT, assert_same_stats, run_ranks
 def run_scenarios(scenarios):
     """The script's side."""
     results = {}
+    gc.freeze()
     for name, scenario in scenarios:
         try:
             results[name] = scenario()
@@ -24,10 +26,10 @@ def run_scenarios(scenarios):
 
 
 class Launch:
-    def __init__(self, script, world, folder):
+    def __init__(self, script, world, folder, forked=True):
         self.world, self.folder = world, folder
         with chdir(folder):
-            run_ranks(world, ROOT / "tests" / script, folder)
+            run_ranks(world, ROOT / "tests" / script, folder, forked=forked)
         self.results = [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(world)]
 
     def __getitem__(self, name):

@@ -13,6 +13,7 @@ from fastai.callback.all import Callback, ProgressCallback
 from fastai.data.all import Categorize, DataLoaders, Datasets, SkipItemException, TfmdDL, set_seed
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
+from fastai.torch_core import default_device
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
@@ -21,6 +22,7 @@ import fastai_dynsample as dyn
 
 ROOT = Path(__file__).parents[1]
 N = 96
+default_device(default_device().type != "cpu")  # Else fastai looks for a GPU at each batch
 
 
 def tensors(n=N, classes=3, seed=0, labels=None):
@@ -129,6 +131,11 @@ def fit(policies, epochs=2, learn=None, **dls_kwargs):
     spy = Spy()
     (learn or make_learner(make_dls(**dls_kwargs))).fit(epochs, cbs=[*as_list(policies), spy])
     return spy
+
+
+def spoiled(losses, where):
+    """With NaN and infinity in turn."""
+    return torch.where(where, torch.tensor([np.nan, np.inf])[torch.arange(len(losses)) % 2], losses)
 
 
 def as_list(policies):
@@ -302,9 +309,12 @@ def run_python(*args, env=None, timeout=300, check=True):
     return done
 
 
-def run_ranks(world, *args, env=LOOPBACK):
+def run_ranks(world, *args, env=LOOPBACK, forked=False):
+    """`forked` ranks start seconds sooner, but share the seed of Python's hashes."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
+    if forked:
+        return run_python(ROOT / "tests/fork_ranks.py", world, port, *args, env=env)
     options = ["--nnodes=1", f"--nproc_per_node={world}", "--master_addr=127.0.0.1", f"--master_port={port}"]
     return run_python("-m", "torch.distributed.run", *options, *args, env=env)

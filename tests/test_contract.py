@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from support import (
     make_dls,
     make_learner,
     parameters,
+    spoiled,
     stats_of,
 )
 
@@ -39,6 +41,18 @@ def name(request):
 @pytest.fixture
 def make(name):
     return POLICIES[name]
+
+
+@pytest.fixture(scope="module")
+def stock():
+    """What fits that no policy changes give."""
+    (learn := make_learner()).fit(1)
+    return SimpleNamespace(
+        members=set(vars(learn)),
+        generators=generators_after([]),
+        epochs=fit(dyn.TrackSamples(), 4).epochs,
+        syncs=syncs_in_each_batch([]),
+    )
 
 
 def test_one_line_on_the_learner_or_on_fit(make):
@@ -112,9 +126,8 @@ class Fail(Callback):
 @pytest.mark.parametrize(
     "error, event", [(None, None), (KeyboardInterrupt, "after_loss"), (ZeroDivisionError, "before_validate")]
 )
-def test_no_trace_on_the_learner(make, error, event):
-    learn, stock, policies = make_learner(), make_learner(), make()
-    stock.fit(1)
+def test_no_trace_on_the_learner(make, stock, error, event):
+    learn, policies = make_learner(), make()
     was = learn.dls.train, learn.loss_func, list(learn.cbs)
     if error:
         with pytest.raises(error):
@@ -122,19 +135,19 @@ def test_no_trace_on_the_learner(make, error, event):
     else:
         learn.fit(2, cbs=policies)
     assert (learn.dls.train, learn.loss_func, list(learn.cbs)) == was
-    assert set(vars(learn)) <= set(vars(stock))
+    assert set(vars(learn)) <= stock.members
     learn.fit(1)
     assert learn.train_iter == len(learn.dls.train)
     assert fit(policies, learn=learn).rows(1).size
 
 
-def test_global_generators_are_used_as_in_a_stock_fit(make):
-    def states(policies):
-        learn = make_learner()
-        learn.fit(2, cbs=policies)
-        return random.random(), np.random.rand(), torch.rand(1).item()
+def generators_after(policies):
+    make_learner().fit(2, cbs=policies)
+    return random.random(), np.random.rand(), torch.rand(1).item()
 
-    assert states(make(seed=3)) == states(make()) == states([])
+
+def test_global_generators_are_used_as_in_a_stock_fit(make, stock):
+    assert generators_after(make(seed=3)) == generators_after(make()) == stock.generators
 
 
 def test_an_export_holds_no_per_sample_data(make, tmp_path):
@@ -170,8 +183,8 @@ def test_repeatable(name, make):
         set_seed(seed)
         return fit(make(), learn=learn).epochs
 
-    assert unseeded(1) == unseeded(1)
-    assert (unseeded(1) == unseeded(2)) == (name in KEEP_THE_EPOCH)
+    assert (once := unseeded(1)) == unseeded(1)
+    assert (once == unseeded(2)) == (name in KEEP_THE_EPOCH)
 
 
 def test_state_carries_over_and_is_shared(make):
@@ -182,9 +195,9 @@ def test_state_carries_over_and_is_shared(make):
     assert policies[0].stats.seen.sum() == sum(len(spy.rows(e)) for e in range(3))
 
 
-def test_it_acts_only_in_its_window(name, make):
-    spy, plain = fit(make(start=0.5, end=0.75), 4), fit(dyn.TrackSamples(), 4)
-    assert [spy.epochs[e] == plain.epochs[e] for e in range(3)] == [True, True, name in KEEP_THE_EPOCH]
+def test_it_acts_only_in_its_window(name, make, stock):
+    spy = fit(make(start=0.5, end=0.75), 4)
+    assert [spy.epochs[e] == stock.epochs[e] for e in range(3)] == [True, True, name in KEEP_THE_EPOCH]
     assert sorted(spy.rows(3)) == list(range(N)) and spy.sizes(3) == [8] * 12
     with pytest.warns(UserWarning, match="acts in no epoch"):
         fit(make(start=0.6), 2)
@@ -209,11 +222,10 @@ def test_other_data_is_refused_and_nothing_is_lost(make, other):
     assert_same_stats(before, stats_of(policies[0]))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_loss_poisons_nothing(make, bad):
+def test_a_bad_loss_poisons_nothing(make):
     def per_sample(pred, y):
         losses = torch.nn.functional.cross_entropy(pred, y, reduction="none")
-        return torch.where(y == 1, bad, losses) if learn.epoch > 1 else losses
+        return spoiled(losses, y == 1) if learn.epoch > 1 else losses
 
     def note(cb):
         losses.append(policies[0].stats.loss.copy())
@@ -235,10 +247,12 @@ def syncs_in_each_batch(cbs):
     return {after - before for (e0, before), (e1, after) in zip(marks, marks[1:]) if e0 == e1}
 
 
-def test_no_sync_after_the_first_batch(make):
-    stock = syncs_in_each_batch([])
-    assert syncs_in_each_batch(make()) == stock
-    assert syncs_in_each_batch([Callback(after_loss=lambda cb: cb.loss.item())]) != stock
+def test_no_sync_after_the_first_batch(make, stock):
+    assert syncs_in_each_batch(make()) == stock.syncs
+
+
+def test_a_sync_would_be_counted(stock):
+    assert syncs_in_each_batch([Callback(after_loss=lambda cb: cb.loss.item())]) != stock.syncs
 
 
 def test_the_samples_column(name, make):

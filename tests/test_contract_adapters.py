@@ -2,13 +2,14 @@
 
 import io
 import random
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from adapters import ADAPTERS, DATA, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, plain_loop, take_step, train
-from support import KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, stats_of, tensors
+from support import KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
@@ -39,6 +40,20 @@ def order(name):
 def assert_same_fit(a, b):
     assert a.epochs == b.epochs
     torch.testing.assert_close(a.parameters, b.parameters, rtol=0, atol=1e-6)
+
+
+@cache
+def with_no_policy(adapter):
+    return train(adapter, [], 8, seed=1).epochs
+
+
+def generators_after(adapter, policies):
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    train(adapter, policies, 2)
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+stock_generators = cache(generators_after)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -74,18 +89,13 @@ def test_data_under_one_batch_still_trains(adapter, make):
 
 @beyond_fastai
 def test_global_generators_are_used_as_without_policies(adapter, make):
-    def states(policies):
-        random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        train(adapter, policies, 2)
-        return random.random(), np.random.rand(), torch.rand(1).item()
-
-    assert states(make(seed=3)) == states(make()) == states([])
+    assert generators_after(adapter, make(seed=3)) == generators_after(adapter, make()) == stock_generators(adapter, ())
 
 
 @beyond_fastai
 def test_it_acts_only_in_its_window(adapter, name, make):
-    fit, plain = train(adapter, make(start=0.5, end=0.75), 8, seed=1), train(adapter, [], 8, seed=1)
-    changed = [epoch for epoch in range(8) if fit.epochs[epoch] != plain.epochs[epoch]]
+    fit, plain = train(adapter, make(start=0.5, end=0.75), 8, seed=1), with_no_policy(adapter)
+    changed = [epoch for epoch in range(8) if fit.epochs[epoch] != plain[epoch]]
     untouched = (*KEEP_THE_EPOCH, "noisy" * (adapter != "Trainer"))  # No label is wrong, so only a stock order changes
     assert set(changed) <= {4, 5} and bool(changed) == (name not in untouched)
 
@@ -100,12 +110,11 @@ def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
 
 
 @beyond_fastai
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_loss_poisons_nothing(adapter, make, bad):
+def test_a_bad_loss_poisons_nothing(adapter, make):
     policies, spoilt = make(), DATA.tensors[1] == 1
     train(adapter, policies, 2)
     before = policies[0].stats.loss[spoilt].copy()
-    fit = train(adapter, policies, 4, measure=lambda pred, y: torch.where(y == 1, bad, each_loss(pred, y)))
+    fit = train(adapter, policies, 4, measure=lambda pred, y: spoiled(each_loss(pred, y), y == 1))
     assert np.isfinite(before).any() and spoilt[fit.rows(3)].any() and fit.parameters.isfinite().all()
     np.testing.assert_array_equal(policies[0].stats.loss[spoilt], before)
 

@@ -72,11 +72,17 @@ def test_a_missing_extra_is_named(extra, monkeypatch):
         runpy.run_path(PACKAGE / f"{extra}.py")
 
 
-def test_the_benchmarks_run_and_resume():
-    command = "-m", "benchmarks", "--quick", "--out", "results"
-    assert "SkipEasy" in run_python(*command).stdout
+def test_the_benchmarks_run_and_resume(monkeypatch, capsys):
+    from benchmarks.__main__ import main
+
+    def output():
+        main()
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--quick", "--out", "results"])
+    assert "SkipEasy" in output()
     results = {path: path.read_text() for path in Path("results").glob("*.jsonl")}
-    assert len(results) == 6 and run_python(*command).stdout == ""
+    assert len(results) == 6 and output() == ""
     assert results == {path: path.read_text() for path in results}
 
 

@@ -17,6 +17,9 @@ from numpy.typing import NDArray
 
 # %% ../../nbs/core/checks.ipynb #59fd849d
 Array = NDArray[Any]
+GIVE_THE_EPOCHS = (
+    "Pass `n_epoch` to PlanLoader or PlanSampler. Under SamplingTrainer, set `num_train_epochs` and not `max_steps`."
+)
 
 
 def whole(name: str, value: object, least: int = 1) -> int:

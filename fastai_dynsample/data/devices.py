@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -91,6 +92,9 @@ class Portable(Tensor):
         return bare(self).clone()
 
 
+_has_device = cache(torch.accelerator.is_available)  # With no GPU, a CUDA build looks for the driver at each call
+
+
 def portable(tensor: Tensor) -> Tensor:
     "`tensor` as a `Portable`, if there is any device to go to."
-    return tensor.as_subclass(Portable) if torch.accelerator.is_available() else tensor
+    return tensor.as_subclass(Portable) if _has_device() else tensor

@@ -18,11 +18,11 @@ import pandas as pd
 
 from fastai_dynsample.core import quotas
 from fastai_dynsample.core.cells import Cells, gaps
-from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, whole
+from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, by_class, choice, for_classes, number, whole
 from fastai_dynsample.core.labels import Classes, Tags, check_names
 from fastai_dynsample.policies.turns import TakesTurns
 from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context
+from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/balance.ipynb #37d9f948
 _MOST_MISSED = 0.25  # Whole groups may move a class's share by this much of it without a warning

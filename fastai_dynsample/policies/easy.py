@@ -12,13 +12,13 @@ from typing import Literal
 import numpy as np
 
 from fastai_dynsample.core.budget import enough_share, foresight, gradient_sizes, relative_losses
-from fastai_dynsample.core.checks import Array, number
+from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
 from fastai_dynsample.core.extremes import tamed
 from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
 from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context
+from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/easy.ipynb #97fd126b

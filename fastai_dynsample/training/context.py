@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.arrange import Layout
-from fastai_dynsample.core.checks import Array, choice
+from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, choice
 from fastai_dynsample.core.groups import Members
 from fastai_dynsample.core.labels import Classes, Tags, as_keys, as_labels, binned
 from fastai_dynsample.core.plan import Plan
@@ -26,11 +26,6 @@ from fastai_dynsample.training.answers import Quotas
 from fastai_dynsample.training.shift import Shift
 
 # %% ../../nbs/training/context.ipynb #ca986b58
-GIVE_THE_EPOCHS = (
-    "Pass `n_epoch` to PlanLoader or PlanSampler. Under SamplingTrainer, set `num_train_epochs` and not `max_steps`."
-)
-
-
 def in_window(policy: Any, epoch: int, n_epoch: int | None) -> bool:
     "Does `policy` act in this epoch?"
     return n_epoch is None or bool(policy.start <= epoch / n_epoch < policy.end)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut
-from fastai_dynsample.core.checks import Array, amounts, mask
+from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, amounts, mask
 from fastai_dynsample.core.extremes import screened
 from fastai_dynsample.core.groups import Members, pack_groups, refuse_large_groups
 from fastai_dynsample.core.labels import Classes, Tags, as_labels, class_names
@@ -28,7 +28,7 @@ from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loss_facts import LossFacts
 from fastai_dynsample.training.answers import checked_plan, checked_shift
 from fastai_dynsample.training.binding import digest, in_order, shared_state, trained_state
-from fastai_dynsample.training.context import GIVE_THE_EPOCHS, Context, Draft, in_window
+from fastai_dynsample.training.context import Context, Draft, in_window
 from fastai_dynsample.training.drawing import Drawing, check_size, first_with, hook_name, refuse_left_out
 from fastai_dynsample.training.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
 from fastai_dynsample.training.packing import checksum

@@ -3,6 +3,7 @@
 Each run is a forked process, which saves the time of the imports.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -136,6 +137,7 @@ def launch(run, options, kill=(-1, False), victim=0):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)])  # Its first use imports much of torch
+    gc.freeze()
     root, dice = Path(sys.argv[1]), np.random.default_rng(0)
     for name, options in SCENARIOS.items():
         for kind in "unbroken", "killed":

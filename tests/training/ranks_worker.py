@@ -1,4 +1,4 @@
-"""Runs on every rank under torchrun. test_ranks.py judges the results."""
+"""Runs on every rank. test_ranks.py judges the results."""
 
 import os
 from datetime import timedelta

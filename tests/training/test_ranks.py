@@ -34,7 +34,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 def ranks(request, tmp_path_factory):
     fit(policies := POLICIES["composed"](), 2)
     dyn.save_sampling(policies, (folder := tmp_path_factory.mktemp("ranks")) / "single.state")
-    return Launch("training/ranks_worker.py", request.param, folder)
+    return Launch("training/ranks_worker.py", request.param, folder, forked=request.param == 3)
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -225,4 +225,4 @@ def test_nccl_gets_the_ranks_own_gpu(monkeypatch, rank, current, used, bound, wa
 
 
 def test_the_script_of_the_nccl_test_passes_on_gloo():
-    assert run_ranks(2, ROOT / "tests_device/ranks_worker.py", "gloo").stdout.count("agreed") == 2
+    assert run_ranks(2, ROOT / "tests_device/ranks_worker.py", "gloo", forked=True).stdout.count("agreed") == 2

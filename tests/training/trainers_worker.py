@@ -1,4 +1,4 @@
-"""Runs on two ranks under torchrun. test_trainer_ranks.py judges the results."""
+"""Runs on two ranks. test_trainer_ranks.py judges the results."""
 
 import shutil
 from functools import partial
