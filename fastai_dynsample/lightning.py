@@ -56,7 +56,7 @@ def _refuse_flags(trainer: Any, module: Any) -> None:
         raise ValueError("The Trainer has more than one Sampling callback. Give it one.")
 
 
-def _checked_loader(trainer: Any) -> PlanLoader:
+def _checked_loader(trainer: Any, epochs: int | None) -> PlanLoader:
     if not isinstance(loader := trainer.train_dataloader, PlanLoader):
         raise TypeError(
             f"Sampling needs one PlanLoader as the training loader, got a {type(loader).__name__}. Make it with "
@@ -68,13 +68,9 @@ def _checked_loader(trainer: Any) -> PlanLoader:
             f"The strategy shares the data among {shares['num_replicas']} process(es), but the PlanLoader among "
             f"{run.ranks.world}. Make it in `train_dataloader`, and leave out `rank` and `world_size`."
         )
-    if (
-        run.planner.n_epoch not in (None, trainer.max_epochs)
-        and (trainer.max_epochs or 0) > 0
-        and not trainer.fast_dev_run
-    ):
+    if run.planner.n_epoch not in (None, epochs) and (epochs or 0) > 0 and not trainer.fast_dev_run:
         warnings.warn(
-            f"The PlanLoader has n_epoch={run.planner.n_epoch}, but the Trainer has max_epochs={trainer.max_epochs}. "
+            f"The PlanLoader has n_epoch={run.planner.n_epoch}, but the Trainer has max_epochs={epochs}. "
             "`start`, `end` and schedules of the policies follow `n_epoch`.",
             stacklevel=2,
         )
@@ -100,26 +96,38 @@ def _set_length(trainer: Any, length: int) -> None:
         trainer.val_check_batch = max(1, min(interval, length))
 
 
-def _go_to(loop: dict[str, Any], epoch: int, step: int) -> None:
+def _go_to(loop: dict[str, Any], epoch: int, step: int, validated: bool) -> None:
     "Make a saved fit loop go on after `step` batches of `epoch`. Lightning would judge by the first epoch's length."
     begun = epoch + (step > 0)
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     total = loop["epoch_loop.batch_progress"]["total"]
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] += total["processed"] - total["completed"]
     loop["epoch_loop.batch_progress"] = {
         "total": dict.fromkeys(total, total["processed"]),
         "current": dict.fromkeys(total, step),
         "is_last_batch": False,
     }
+    if step and not validated:  # If a validation is due at that step, Lightning runs it only if it seems to have begun
+        none = dict.fromkeys(total, 0)
+        loop["epoch_loop.val_loop.batch_progress"] = {
+            "total": none | {"ready": 1, "started": 1},
+            "current": none,
+            "is_last_batch": False,
+        }
+
+
+def _recount_logged_steps(trainer: Any) -> None:
+    "The loggers' step, which a resume leaves one off at some places."
+    loop = trainer.fit_loop.epoch_loop
+    is_automatic = trainer.lightning_module.automatic_optimization
+    loop._batches_that_stepped = trainer.global_step if is_automatic else loop.batch_progress.total.processed
 
 # %% ../nbs/lightning.ipynb #3355d7d4
 class _Schedules:
     "Takes over the schedulers that Lightning steps at each batch, for an epoch of another length than the usual."
 
-    def __init__(self, trainer: Any, length: int, usual: int) -> None:
+    def __init__(self, trainer: Any, length: int, usual: int, by_steps: bool) -> None:
         self.trainer, self.length, self.usual = trainer, length, usual
-        by_steps = trainer.max_steps != -1 and trainer.max_steps == trainer.estimated_stepping_batches
         takes_over = length != usual and trainer.lightning_module.automatic_optimization and not by_steps
         configs = trainer.lr_scheduler_configs if takes_over else []
         self.taken = [(c, c.frequency) for c in configs if c.interval == "step" and not c.reduce_on_plateau]
@@ -135,6 +143,8 @@ class _Schedules:
         "Catch up after `done` batches, if the optimiser has just stepped."
         group = self.trainer.accumulate_grad_batches
         for config, frequency in self.taken if done == self.length or done % group == 0 else ():
+            if all(config is not other for other in self.trainer.lr_scheduler_configs):  # SWA has replaced it
+                continue
             before = self._due((done - 1) // group * group, frequency) if done else 0
             for _ in range(self._due(done, frequency) - before):
                 self.trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
@@ -153,7 +163,10 @@ class Sampling(Callback):
         self._schedules: _Schedules | None = None
         self._saved: dict[str, Any] = {}  # From a checkpoint until the fit starts, or of a fit stopped in mid-epoch
         self._usual = self._length = 0  # The batches of the epoch that Lightning measured, and of the one under way
-        self._goes_on, self._bar_is_unset = True, False
+        self._goes_on, self._bar_is_unset, self._has_resumed = True, False, False
+        self._is_fitting, self._epochs, self._by_steps = False, 0, False  # Does `max_steps` set the fit's length?
+        self._validated = False  # Since the latest batch
+        self._is_closing = False  # From an epoch's last batch until its `on_train_epoch_end`
 
     @property
     def _passes(self) -> Passes:
@@ -161,10 +174,11 @@ class Sampling(Callback):
         return passes_of(self._loader)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
+        self._is_fitting = stage == "fit"
+        if not self._is_fitting:
             return
         _refuse_flags(trainer, pl_module)
-        self._loader, self._saved = None, {}
+        self._loader, self._saved, self._epochs, self._is_closing = None, {}, trainer.max_epochs, False
         # First, so that the progress bar and the checkpoints see each epoch as it is
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         source = trainer.fit_loop._data_source.instance
@@ -172,16 +186,22 @@ class Sampling(Callback):
             if isinstance(held, PlanLoader):
                 join_ranks(held)
 
-    def _take_up(self, trainer: Any) -> int:
-        "Find the loader, give it any saved state, and say after how many batches its epoch goes on."
-        self._loader, self._usual = _checked_loader(trainer), self._saved.get("usual", trainer.num_training_batches)
+    def _take_up(self, trainer: Any) -> dict[str, Any]:
+        "Find the loader, and give it any saved state."
+        self._loader, self._usual = _checked_loader(trainer, self._epochs), trainer.num_training_batches
+        self._by_steps = trainer.max_steps == trainer.estimated_stepping_batches != -1
         saved, self._saved = self._saved, {}
         if saved:
             self._loader.load_state_dict(saved["sampling"])
-        return int(saved.get("step", 0))
+            self._validated, self._is_closing, self._has_resumed = saved["validated"], saved["is_closing"], True
+        return saved
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._take_up(trainer):  # Lightning does not announce an epoch that it resumes
+        step = self._take_up(trainer).get("step", 0)
+        if self._is_closing:
+            _set_length(trainer, step)
+            self._length, trainer.fit_loop._data_fetcher.done = step, True
+        elif step:  # Lightning does not announce an epoch that it resumes
             self._begin(trainer, resumes=True)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -195,13 +215,15 @@ class Sampling(Callback):
         self._length, self._bar_is_unset = _limited(trainer, plan.steps), resumes
         self._goes_on = bool(plan.steps) or passes.run.outlasts_empty_epoch()
         passes.begin_announced()
-        self._schedules = _Schedules(trainer, self._length, self._usual)
+        self._schedules = _Schedules(trainer, self._length, self._usual, self._by_steps)
         _set_length(trainer, self._length)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._bar_is_unset and (bar := trainer.progress_bar_callback) is not None:
             bar.on_train_epoch_start(trainer, pl_module)
-        self._bar_is_unset = False
+        if self._has_resumed:
+            _recount_logged_steps(trainer)
+        self._bar_is_unset = self._has_resumed = False
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         passes = self._passes
@@ -212,11 +234,18 @@ class Sampling(Callback):
             )
         assert self._schedules is not None
         self._schedules.follow(batch_idx + 1)
-        passes.trained = batch_idx + 1
+        passes.trained, self._validated = batch_idx + 1, False
         if passes.trained == self._length:
             self._end()
+            self._is_closing = True
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._validated = True
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._is_closing = False
+        if self._has_resumed:
+            _recount_logged_steps(trainer)
         if not self._length and self._goes_on:  # Lightning steps schedulers only in a batch, and stops without one
             assert self._schedules is not None
             self._schedules.follow(0)
@@ -226,9 +255,19 @@ class Sampling(Callback):
             self._end()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._passes.trained:
+        if is_cut := bool(self._passes.trained):
             self._saved = self.state_dict()
         self._end()
+        by_steps = trainer.global_step == trainer.max_steps
+        by_epochs = trainer.current_epoch == trainer.max_epochs and not is_cut
+        has_schedule = any(config.interval == "step" for config in trainer.lr_scheduler_configs)
+        if has_schedule and by_steps != by_epochs and by_steps != self._by_steps:
+            ended, followed = ("max_steps", "max_epochs")[:: 1 if by_steps else -1]
+            warnings.warn(
+                f"`{ended}` ended the fit, but the learning rate followed `{followed}`, so its schedule did not reach "
+                "the end. When epochs change in length, set only one of the two.",
+                stacklevel=2,
+            )
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loader is None and self._saved:  # The checkpoint was of a finished fit
@@ -253,16 +292,26 @@ class Sampling(Callback):
         if self._saved or self._loader is None:
             return self._saved
         sampling, run = self._loader.state_dict(), self._passes.run
-        position = {"epoch": run.shared.next_epoch, "step": 0 if run.epoch is None else run.step}
-        return {"format": _FORMAT, "usual": self._usual, **position, "sampling": sampling}
+        return {
+            "format": _FORMAT,
+            "usual": self._usual,
+            "epoch": run.shared.next_epoch - self._is_closing,
+            "step": self._length if self._is_closing else 0 if run.epoch is None else run.step,
+            "validated": self._validated,
+            "is_closing": self._is_closing,
+            "sampling": sampling,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
+        if self._is_fitting:
+            self._saved = state_dict
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)  # It is in `state_dict`
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if not self._is_fitting:
+            return
         if not (saved := checkpoint["callbacks"].get(self.state_key)):
             raise ValueError(
                 "The checkpoint holds no sampling state, since its fit had no Sampling callback. To begin a new fit "
@@ -270,4 +319,7 @@ class Sampling(Callback):
             )
         if saved["format"] > _FORMAT:
             raise ValueError("The checkpoint is from a later release. Upgrade fastai_dynsample.")
-        _go_to(checkpoint["loops"]["fit_loop"], saved["epoch"], saved["step"])
+        _go_to(checkpoint["loops"]["fit_loop"], saved["epoch"], saved["step"], saved["validated"])
+        # `configure_optimizers` must get the first fit's `estimated_stepping_batches`, whatever the policies know now
+        trainer.fit_loop.setup_data()
+        trainer.fit_loop.max_batches = saved["usual"]

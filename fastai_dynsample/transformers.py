@@ -97,7 +97,8 @@ class _Fit(TrainerCallback):
         run.always_plan = not data.has_own_order
         run.planner.warn_idle()
         given = None if type(trainer).sample_losses is SamplingTrainer.sample_losses else trainer.sample_losses
-        self.step = ModelStep(run, args.label_smoothing_factor, max(ranks.world, args.n_gpu), given)
+        is_half = trainer.accelerator.mixed_precision != "no"
+        self.step = ModelStep(run, args.label_smoothing_factor, is_half, max(ranks.world, args.n_gpu), given)
         self.args, self.forecast = args, Forecast(run.planner)
         self.batches, self.length = Batches(loader.dataset, 0), 0  # Of the epoch under way: what is left, and its whole
         self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
@@ -115,6 +116,11 @@ class _Fit(TrainerCallback):
         "Of the epochs from `first` on, which have these `lengths`."
         return sum(self.cut(number, self.updates(length)) for number, length in enumerate(lengths, first))
 
+    def end_epoch(self) -> None:
+        if self.run.epoch is not None:
+            self.run.ranks.together(self.step.check)
+            self.run.end_epoch()
+
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.batches.handed.popleft() is not self.step.recorded:
             raise RuntimeError(
@@ -126,14 +132,14 @@ class _Fit(TrainerCallback):
         self.on_substep_end(args, state, control)
         state.epoch = (self.run.number or 0) + self.run.step / self.length
         if self.run.step == self.length:
-            self.run.end_epoch()
+            self.end_epoch()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.feed.renew()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.run.epoch is not None and not control.should_training_stop:  # Else a checkpoint may go on in it
-            self.run.end_epoch()
+        if not control.should_training_stop:  # Else a checkpoint may go on in it
+            self.end_epoch()
 
 # %% ../nbs/transformers.ipynb #456978b2
 class SamplingTrainer(Trainer):
@@ -151,6 +157,7 @@ class SamplingTrainer(Trainer):
         require_version("transformers>=5.3.0", 'Run `pip install "fastai_dynsample[transformers]"`.')
         self.policies = checked_policies(policies)
         self._fit: _Fit | None = None
+        self._has_trained = False
         if (dataset := args[3] if len(args) > 3 else kwargs.get("train_dataset")) is not None:
             check_map_style(dataset)
         super().__init__(*args, **kwargs)
@@ -177,10 +184,10 @@ class SamplingTrainer(Trainer):
     def _init_training_state(
         self, max_steps: int, usual: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
-        if trial is not None:
+        if trial is not None or (self.model_init and self._has_trained and checkpoint is None):
             raise ValueError(
-                "In `hyperparameter_search`, each trial would inherit the last one's sampling state. Make a new "
-                "SamplingTrainer, with new policies, for each trial."
+                "With `model_init` or in `hyperparameter_search`, each new model would inherit the last one's sampling "
+                "state. Make a new SamplingTrainer, with new policies, for each model."
             )
         assert (fit := self._fit) is not None
         if self.args.max_steps > 0:
@@ -218,9 +225,9 @@ class SamplingTrainer(Trainer):
             if plan.steps:
                 self._train_on(plan, epoch, kwargs)
             else:
-                self._pass_empty_epoch(epoch, goes_on)
-            if run.epoch is not None:
-                run.end_epoch()
+                self._pass_empty_epoch(epoch, goes_on, kwargs)
+            fit.end_epoch()
+            self._has_trained = True
             fit.samples += int(plan.counts[first * plan.world : run.step * plan.world].sum())
         finally:
             self.lr_scheduler = scheduler
@@ -235,11 +242,18 @@ class SamplingTrainer(Trainer):
             sizes = {"steps_in_epoch": left, "num_update_steps_per_epoch": fit.updates(left)}
             super()._run_epoch(epoch=epoch, **arguments | sizes | {"train_dataloader": fit.batches})
 
-    def _pass_empty_epoch(self, epoch: int, goes_on: bool) -> None:
+    def _pass_empty_epoch(self, epoch: int, goes_on: bool, arguments: dict[str, Any]) -> None:
         if goes_on and isinstance(self.lr_scheduler, _Paced):
             self.lr_scheduler.step()
         self.state.epoch, self.control.should_training_stop = epoch + 1.0, not goes_on
         self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+        if not goes_on and (step := self.state.global_step):  # The Trainer evaluates and saves a fit's last step
+            args, control = self.args, self.control
+            control.should_log, evaluates = False, args.eval_strategy == "steps" and args.eval_delay <= step
+            control.should_evaluate = evaluates and step % self.state.eval_steps > 0
+            control.should_save = args.save_strategy == "steps" and step % self.state.save_steps > 0
+            given = {name: arguments[name] for name in ("model", "trial", "ignore_keys_for_eval", "start_time")}
+            self._maybe_log_save_evaluate(None, None, epoch=epoch, **given)
 
     def _set_total(self, updates: int) -> None:
         "The Trainer stops at `state.max_steps`, and its progress bars keep a copy."

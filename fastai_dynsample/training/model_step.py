@@ -26,9 +26,9 @@ from fastai_dynsample.training.row_losses import (
     GivenRecipe,
     Inputs,
     Recipe,
+    Watch,
     logits_of,
     own_loss,
-    recipe_of,
     recipes_for,
     totals,
 )
@@ -39,6 +39,10 @@ from fastai_dynsample.training.weighing import gated, weigh
 _NO_RECIPE = (
     "The loss is not the cross-entropy, squared error or binary cross-entropy of the model's `logits` and the batch's "
     "`labels`, so each row's loss is not known. Subclass SamplingTrainer, and give it in `sample_losses`."
+)
+_STRAYED = (
+    "The first batch had a usual loss, but later ones did not. So the losses and weights since then were wrong, and "
+    "the fit ends here. Subclass SamplingTrainer, and give each row's loss in `sample_losses`."
 )
 _UNWEIGHED = (
     "The loss does not come from the rows of the output of `model(...)`, or the model works it out itself in a way "
@@ -69,15 +73,16 @@ def _tells(loss: Tensor) -> bool:
 class ModelStep:
     "Weighs, shifts and records the batches of one run."
 
-    def __init__(self, run: Run, smoothing: float, devices: int, given: Callable[[Any, Inputs], Any] | None) -> None:
+    def __init__(
+        self, run: Run, smoothing: float, is_half: bool, devices: int, given: Callable[[Any, Inputs], Any] | None
+    ) -> None:
         "`given` is the user's function for each row's loss."
-        self.run, self.smoothing, self.devices = run, smoothing, devices
+        self.run, self.smoothing = run, smoothing
         self.given = None if given is None else GivenRecipe(None, function=given)
         self.uses_losses = wish_for_losses(run.policies)
         self.no_losses = "Set `uses_losses = True` on the policy."
-        self.recipe: Recipe | None = self.given  # Of the training loss, once a batch has shown it
-        self.own: list[Recipe | None] = []  # That of the model's own loss, likewise
-        self.has_checked_gates = False
+        self.trained, self.own = Watch(is_half, devices), Watch(is_half, 1)  # The training loss, and the model's own
+        self.has_tried_own = self.has_checked_gates = False
         self.recorded: Rows | None = None  # The latest batch
 
     def __call__(
@@ -96,6 +101,11 @@ class ModelStep:
             run.record(rows.step, rows, partial(self._report, batch, loss))
         self.recorded = rows
         return loss
+
+    def check(self) -> None:
+        "Call it before an epoch is recorded. It waits for the device."
+        if self.own.has_strayed or self.trained.has_strayed:
+            raise ValueError(_STRAYED)
 
     def _on_output(self, batch: _Batch, model: nn.Module, args: Any, outputs: Any) -> Any:
         changed, loss, shifter = outputs, own_loss(outputs), self.run.shifter
@@ -127,24 +137,23 @@ class ModelStep:
             batch.ungated.add(entrance(loss))
         return mapped(outputs, gate)
 
-    def _recipes(self, batch: _Batch, outputs: Any) -> list[Recipe]:
-        return recipes_for(outputs, batch.inputs, len(batch.rows.idx), self.smoothing)
-
     def _with_new_loss(self, batch: _Batch, loss: Tensor, outputs: Any, changed: Any) -> Any:
         "`changed`, with a `loss` that is made from its logits, if the recipe is known."
-        if not self.own and _tells(loss):
-            recipes = [*self._recipes(batch, outputs), *filter(None, [self.given])]
+        if not self.has_tried_own and _tells(loss):
+            recipes = [*filter(None, [self.given]), *recipes_for(loss, outputs, batch.inputs, len(batch.rows.idx), 0.0)]
             has_side_term = any(
                 part is not loss and not part.ndim and part.requires_grad for part in tensors_in(outputs)
             )
-            found = recipe_of(loss, recipes, outputs, batch.inputs, batch.items, 1)
-            self.own = [None if has_side_term and len(batch.rows.idx) > 1 else found]
-        if not self.own or (recipe := self.own[0]) is None:
+            if not has_side_term or len(batch.rows.idx) == 1:
+                self.own.find(loss, recipes, outputs, batch.inputs, batch.items)
+            self.has_tried_own = True
+        if (recipe := self.own.recipe) is None:
             return changed
-        sums, counts = recipe.terms(changed, batch.inputs)
+        sums, counts = terms = recipe.terms(changed, batch.inputs)
         with torch.no_grad():  # The model's own loss shows what it has divided by
-            is_shifted = self.run.shifter.is_needed
-            before = totals(recipe.terms(outputs, batch.inputs)[0] if is_shifted else sums, loss)
+            terms = recipe.terms(outputs, batch.inputs) if self.run.shifter.is_needed else terms
+            self.own.add(loss, terms, batch.inputs, batch.items)
+            before = totals(terms[0], loss)
             scale = torch.where(before > 0, loss / before, 1 / totals(counts, loss).clamp(min=1))
         return mapped(changed, lambda part: totals(sums, loss) * scale if part is loss else part)
 
@@ -158,15 +167,14 @@ class ModelStep:
 
     def _find_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
         "Until a batch tells, any recipe that suits will do: it has no finite loss to record."
-        recipes = self._recipes(batch, batch.trained_on)
+        recipes = recipes_for(loss, batch.trained_on, batch.inputs, len(batch.rows.idx), self.smoothing)
         if recipes and not _tells(loss):
             return recipes[0]
-        self.recipe = recipe_of(loss, recipes, batch.trained_on, batch.inputs, batch.items, self.devices)
-        if self.recipe is None:
+        if self.trained.find(loss, recipes, batch.trained_on, batch.inputs, batch.items) is None:
             if self.uses_losses or self.run.has_recorded:
                 raise ValueError(_NO_RECIPE)
             self.uses_losses, self.no_losses = False, _NO_RECIPE
-        return self.recipe
+        return self.trained.recipe
 
     def _report(self, batch: _Batch, loss: Tensor) -> Report:
         if batch.weights is not None and not self.has_checked_gates and _tells(loss):
@@ -174,13 +182,17 @@ class ModelStep:
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
         if not self.run.has_recorded and self.run.planner.catalog.belies_labels(idx, labels):
             raise ValueError(OTHER_LABELS)
-        recipe = None if self.uses_losses is False else self.recipe or self._find_recipe(batch, loss)
+        known = self.given or self.trained.recipe
+        recipe = None if self.uses_losses is False else known or self._find_recipe(batch, loss)
         logits, target = logits_of(batch.outputs), labels if recipe is None else recipe.target(batch.inputs)
         pred, yb = batch.outputs if logits is None else logits, () if target is None else (target,)
         if recipe is None:
             return Report(None, pred, yb, None, self.no_losses, self.no_losses, target=labels)
         with torch.no_grad():
-            sums, counts = recipe.terms(batch.outputs, batch.inputs)
+            sums, counts = terms = recipe.terms(batch.outputs, batch.inputs)
+            if recipe is self.trained.recipe:
+                terms = recipe.terms(batch.trained_on, batch.inputs) if self.run.shifter.is_needed else terms
+                self.trained.add(loss, terms, batch.inputs, batch.items)
         if len(sums) != len(idx):
             raise ValueError(f"`sample_losses` gave {len(sums)} losses for a batch of {len(idx)} rows.")
         no_scores = "" if yb and logits is not None else "the model has no `logits`, or the batch no `labels`."

@@ -6,9 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/training/row_losses.ipynb #5d3a2632
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import islice, product
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +44,7 @@ class Recipe:
 
     loss_func: Any  # With `reduction='none'`. It also tells a scorer what the outputs mean
     shifts: bool = False  # Does each output predict the next label?
+    smooths: bool = False
 
     def target(self, inputs: Inputs) -> Any:
         "The labels, lined up with the outputs."
@@ -58,6 +61,13 @@ class Recipe:
         each = self.loss_func(logits.reshape(len(target), -1), target.reshape(len(target), -1).float())
         return each.sum(1), each.new_full(each.shape[:1], each.shape[1])
 
+    def class_weights(self, inputs: Inputs) -> Tensor | None:
+        "The sum of each row's, if there are any. torch's mean divides by that."
+        if not isinstance(self.loss_func, CrossEntropyLossFlat) or (weight := self.loss_func.func.weight) is None:
+            return None
+        target = self.target(inputs).to(weight.device).long()
+        return cast(Tensor, (weight[target.clamp(min=0)] * (target != IGNORED)).reshape(len(target), -1).sum(1))
+
 
 @dataclass(frozen=True, eq=False)
 class GivenRecipe(Recipe):
@@ -72,18 +82,41 @@ class GivenRecipe(Recipe):
             raise ValueError(f"`sample_losses` must give a tensor with one loss for each row, got {got}.")
         return losses.float(), torch.ones_like(losses)
 
+# %% ../../nbs/training/row_losses.ipynb #c09e6519
+_NEAR = 32  # The nodes below a loss among which its function is looked for
 
-def recipes_for(outputs: Any, inputs: Inputs, bs: int, smoothing: float) -> list[Recipe]:
-    "The usual losses that suit the shapes of a batch of `bs` rows."
+
+def _nodes_below(loss: Tensor) -> Iterator[Any]:
+    "The nearest first."
+    found = [loss.grad_fn]
+    for node in found:
+        if node is not None:
+            yield node
+            found += [below for below, _ in node.next_functions if below not in found]
+
+
+def _saved(loss: Tensor, kind: str, name: str, like: Tensor) -> Tensor | None:
+    "The argument `name` of the loss function of that `kind`, for logits `like`. A compiled graph shows none."
+    nodes = (node for node in islice(_nodes_below(loss), _NEAR) if node.name().startswith(kind))
+    value = getattr(next(nodes, None), f"_saved_{name}", None)
+    suits = value is not None and value.numel() in (1, like.shape[-1])
+    return cast(Tensor, value).detach().to(like.device, torch.float32).clone() if suits else None
+
+
+def recipes_for(loss: Tensor, outputs: Any, inputs: Inputs, bs: int, smoothing: float) -> list[Recipe]:
+    "The usual losses that suit the graph of `loss`, and the shapes of a batch of `bs` rows."
     logits, labels = logits_of(outputs), Recipe(None).target(inputs)
     if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape[:1] == (bs,)):
         return []
     if logits.numel() == labels.numel():
-        return [Recipe(nn.MSELoss(reduction="none")), Recipe(nn.BCEWithLogitsLoss(reduction="none"))]
+        pos_weight = _saved(loss, "BinaryCrossEntropyWithLogits", "pos_weight", logits)
+        binary = nn.BCEWithLogitsLoss(reduction="none", pos_weight=pos_weight)
+        return [Recipe(nn.MSELoss(reduction="none")), Recipe(binary)]
     if labels.is_floating_point() or logits.shape[:-1].numel() != labels.numel():
         return []
-    losses = [CrossEntropyLossFlat(reduction="none", label_smoothing=eps) for eps in dict.fromkeys((smoothing, 0.0))]
-    return [Recipe(loss, shifts) for loss in losses for shifts in (False, True)[: logits.ndim - 1]]
+    make = partial(CrossEntropyLossFlat, reduction="none", weight=_saved(loss, "NllLoss", "weight", logits))
+    options = product(dict.fromkeys((smoothing, 0.0)), (False, True)[: logits.ndim - 1])
+    return [Recipe(make(label_smoothing=eps), shifts, eps > 0) for eps, shifts in options]
 
 # %% ../../nbs/training/row_losses.ipynb #fbf5816f
 def totals(values: Tensor, like: Tensor) -> Tensor:
@@ -91,18 +124,54 @@ def totals(values: Tensor, like: Tensor) -> Tensor:
     return torch.stack([part.sum() for part in values.chunk(like.numel())]).reshape(like.shape)
 
 
-@torch.no_grad()
-def recipe_of(
-    loss: Tensor, recipes: list[Recipe], outputs: Any, inputs: Inputs, items: Any, world: int
-) -> Recipe | None:
-    "The recipe that gives `loss`: as a sum, or a mean over the terms, the rows or the `items` of a whole update."
-    is_half = any(part.dtype in (torch.float16, torch.bfloat16) for part in tensors_in([loss, logits_of(outputs)]))
-    least, found = 0.03 if is_half else 1e-4, None
-    for recipe in recipes:
-        sums, counts = recipe.terms(outputs, inputs)
-        divisors: list[Tensor | float] = [totals(counts, loss), totals(torch.ones_like(sums), loss), 1]
-        for divisor in divisors if items is None else [*divisors, float(torch.as_tensor(items).flatten()[0])]:
-            for factor in 1, world:  # The Trainer undoes the mean that is taken over the devices' gradients
-                error = float(((totals(sums, loss) * factor / divisor - loss).abs().sum() / loss.abs().sum()).cpu())
-                least, found = (error, recipe) if error < least else (least, found)
-    return found
+def _are_the_inputs(inputs: Inputs) -> bool:
+    "Are the labels a copy of the tokens, as for a model that predicts the next?"
+    labels, tokens = inputs.get("labels"), inputs.get("input_ids")
+    if not (isinstance(labels, Tensor) and isinstance(tokens, Tensor) and labels.shape == tokens.shape):
+        return False
+    return bool(((labels == tokens) | (labels == IGNORED)).all())
+
+
+class Watch:
+    "Finds the recipe of one loss, and adds up on the device how far the later batches miss it."
+
+    def __init__(self, is_half: bool, world: int) -> None:
+        "With a `world`, the loss may be that many times a mean: the Trainer undoes the devices' mean of gradients."
+        self.is_half, self.factors = is_half, {1, world}
+        self.recipe: Recipe | None = None
+        self.sums: Tensor | None = None  # Of the misses, and of the losses
+
+    @property
+    def _tolerance(self) -> float:
+        return 0.03 if self.is_half else 1e-4
+
+    @torch.no_grad()
+    def _miss(self, loss: Tensor, recipe: Recipe, terms: tuple[Tensor, Tensor], inputs: Inputs, items: Any) -> Tensor:
+        "The least for a sum, or a mean over the terms, the rows, the class weights or the `items` of a whole update."
+        (sums, counts), weights = terms, recipe.class_weights(inputs)
+        total, sizes = totals(sums, loss), [counts, torch.ones_like(sums), *[weights] * (weights is not None)]
+        made = [total, *(total / totals(size, loss) for size in sizes if size is not None)]
+        made += [] if items is None else [total / (items.flatten()[0] if isinstance(items, Tensor) else items)]
+        options = torch.stack([value * factor for value in made for factor in self.factors])
+        return (options - loss).abs().reshape(len(options), -1).sum(1).nan_to_num(torch.inf, torch.inf).min()
+
+    @torch.no_grad()
+    def find(self, loss: Tensor, recipes: list[Recipe], outputs: Any, inputs: Inputs, items: Any) -> Recipe | None:
+        self.is_half |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors_in([loss, logits_of(outputs)]))
+        misses = {r: float(self._miss(loss, r, r.terms(outputs, inputs), inputs, items)) for r in recipes}
+        near = [recipe for recipe in recipes if misses[recipe] < self._tolerance * float(loss.abs().sum())]
+        shifts = _are_the_inputs(inputs)
+        self.recipe = min(near, key=lambda r: (r.shifts != shifts, not r.smooths, misses[r]), default=None)
+        return self.recipe
+
+    @torch.no_grad()
+    def add(self, loss: Tensor, terms: tuple[Tensor, Tensor], inputs: Inputs, items: Any) -> None:
+        assert self.recipe is not None
+        sums = torch.stack([self._miss(loss, self.recipe, terms, inputs, items), loss.abs().sum()]).float()
+        sums = torch.where(sums.isfinite().all(), sums, 0)
+        self.sums = sums if self.sums is None else self.sums + sums
+
+    @property
+    def has_strayed(self) -> bool:
+        missed, whole = (0, 0) if self.sums is None else self.sums.tolist()
+        return missed > self._tolerance * whole

@@ -1,6 +1,7 @@
 """`Sampling` under Lightning's own flags, callbacks and progress bars."""
 
 import pickle
+import warnings
 
 import lightning as L
 import numpy as np
@@ -33,17 +34,18 @@ class Tqdm(lightning_callbacks.TQDMProgressBar):
 
 class Rich(lightning_callbacks.RichProgressBar):
     def on_train_epoch_end(self, *args):
-        self.shown.append((self.train_progress_bar.completed, self.train_progress_bar.total))
+        if self.train_progress_bar_id is not None:
+            self.shown.append((self.train_progress_bar.completed, self.train_progress_bar.total))
         super().on_train_epoch_end(*args)
 
 
 @changing
 @pytest.mark.parametrize("kind", [Tqdm, Rich])
 def test_the_progress_bar_has_each_epochs_length_after_a_resume_too(kind, make, lengths):
-    for options, expected in ({"save_every": 42}, lengths), ({"resume": 42}, lengths[2:]):
+    for options, expected in ({"save_every": 2}, lengths), ({"resume": 42}, lengths[2:]), ({"resume": 40}, lengths[2:]):
         (bar := kind()).shown = []
         train("Lightning", [make()], data=SKEWED, flags={"enable_progress_bar": True, "callbacks": [bar]}, **options)
-        assert bar.shown == [(length, length) for length in expected]
+        assert bar.shown[-len(expected) :] == [(length, length) for length in expected]
 
 
 @changing
@@ -125,6 +127,86 @@ def test_a_module_that_never_calls_update_may_still_balance():
     assert list(map(len, fit.epochs)) == lengths and policy.stats.seen.sum() == 8 * sum(lengths)
     with pytest.raises(RuntimeError, match=r"train_dataloader\.update"):
         fit_with(dyn.PlanLoader(SKEWED, 8, dyn.SampleByLoss()), Silent(Fit(new_model())))
+
+
+class Events(L.Callback):
+    """Drops rows at each epoch's end, and notes each event with the loggers' step."""
+
+    def __init__(self, prune):
+        self.prune, self.seen = prune, []
+
+    def note(self, trainer, what):
+        self.seen.append((what, trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped))
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.note(trainer, batch[0].tolist())
+
+    def on_validation_end(self, trainer, module):
+        self.note(trainer, "validated")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.note(trainer, "ended")
+        self.prune.drop(np.arange(16) + 16 * trainer.current_epoch)
+
+
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {}], ids=str)
+def test_a_resume_has_each_later_validation_and_end_of_an_epoch_once(when):
+    def fit(*callbacks, resume=None):
+        events, module = Events(prune := dyn.PruneSamples(seed=0)), Module(Fit(new_model()))
+        trainer = lightning_trainer([Sampling(), events, *callbacks], max_epochs=3, val_check_interval=0.5)
+        trainer.fit(module, dyn.PlanLoader(DATA, 16, prune), DataLoader(range(1)), ckpt_path=resume)
+        return events.seen
+
+    class Saves(lightning_callbacks.ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            super()._save_checkpoint(trainer, path)
+            saved[path] = len(trainer.callbacks[1].seen)
+
+    saved = {}
+    straight = fit(Saves("saved", save_top_k=-1, **when or {"save_on_train_epoch_end": True}))
+    assert len(saved) >= 3
+    for path, before in saved.items():
+        assert fit(resume=path) == straight[before:], path
+
+
+def test_a_resume_with_the_policies_of_the_broken_fit_keeps_the_schedule():
+    policies, options = [CHANGING["pruned"][0]()], {"data": SKEWED, "schedule": falling}
+    straight = train("Lightning", policies, save_every=22, **options)
+    assert train("Lightning", policies, resume=22, **options).seen.rates == straight.seen.rates[22:]
+
+
+@pytest.mark.parametrize("name, steps", [("grows", 120), ("shrinks", 90)])
+def test_a_max_steps_that_is_never_reached_changes_nothing(name, steps):
+    def rates(**flags):
+        return train("Lightning", [CHANGING[name][0]()], data=SKEWED, schedule=falling, flags=flags).seen.rates
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`max_")
+        assert rates(max_steps=steps) == rates()
+
+
+@pytest.mark.parametrize("name, steps, ended", [("grows", 85, "max_steps"), ("shrinks", 70, "max_epochs")])
+def test_a_schedule_that_the_other_limit_cuts_short_gets_a_warning(name, steps, ended):
+    with pytest.warns(UserWarning, match=f"`{ended}` ended the fit"):
+        train("Lightning", [CHANGING[name][0]()], data=SKEWED, schedule=falling, flags={"max_steps": steps})
+
+
+def test_weight_averaging_takes_over_the_schedule():
+    def rates(*policies):
+        swa = lightning_callbacks.StochasticWeightAveraging(0.01, 3, annealing_epochs=1, device=None)
+        fit = train("Lightning", policies, data=SKEWED, schedule=falling, flags={"callbacks": [swa]})
+        return sorted(set(fit.seen.rates[40:]))
+
+    assert rates(CHANGING["shrinks"][0]()) == rates()
+
+
+def test_any_checkpoint_can_be_validated_and_leaves_the_sampling_alone():
+    fit = train("Lightning", [dyn.SkipEasy()], 2, save_every=3)
+    trainer, saved = fit.seen.trainer, torch.load(path := "saved/checkpoint-3.ckpt")
+    for _ in range(2):
+        trainer.validate(trainer.lightning_module, DataLoader(range(1)), path, verbose=False)
+        assert trainer.callbacks[0].state_dict()["epoch"] == 2
+        saved["callbacks"].pop("Sampling", None), torch.save(saved, path)
 
 
 def test_validation_and_a_later_audit_see_the_finished_epoch():

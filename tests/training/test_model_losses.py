@@ -1,11 +1,13 @@
 """Each row's loss and weight under `SamplingTrainer`, for real Hugging Face models, against rows run one at a time."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from hugging_face import ANSWERS, ENDS, TASKS, TOKENIZER, N, Task, bert, by_hand, class_terms, texts, weights_of
+from hugging_face import ANSWERS, ENDS, LR, TASKS, TOKENIZER, N, Task, bert, by_hand, class_terms, texts, weights_of
 
 import fastai_dynsample as dyn
 from fastai_dynsample.transformers import SamplingTrainer
@@ -189,6 +191,83 @@ def test_half_precision_and_gradient_checkpointing(name, options):
     (parameters, losses), unweighted = (by_hand(task, in_steps(N), weights) for weights in (WEIGHTS, np.ones(N)))
     np.testing.assert_allclose(trainer.stats.loss, losses, rtol=0.05)
     assert (weights_of(trainer.model) - parameters).norm() < 0.2 * (unweighted[0] - parameters).norm()
+
+
+@pytest.mark.parametrize("name", ["tokens", "causal"])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_an_untrained_model_in_half_precision_keeps_its_shift_and_smoothing(name, smoothing):
+    """Its logits are so flat that each recipe gives the first loss."""
+    task, results = TASKS[name], []
+    options = {
+        "optim": "adamw_torch",
+        "learning_rate": 0.03,
+        "num_train_epochs": 4,
+        "label_smoothing_factor": smoothing,
+    }
+    for policies in None, [dyn.WeightSamples(np.ones(N)), dyn.TrackSamples()]:
+        model = task.model().bfloat16()
+        (model.lm_head if name == "causal" else model.classifier).weight.data.zero_()
+        (trainer := task.trainer(policies, model=model, **options)).train()
+        rows = [task.terms_of(model.float(), row, label_smoothing=smoothing).mean().item() for row in task.dataset()]
+        results.append(np.mean(rows))
+    assert results[1] == pytest.approx(results[0], rel=0.05)
+    assert trainer.stats.loss.mean() == pytest.approx(results[1], abs=0.1)
+
+
+CLASS_WEIGHTS = torch.tensor([1.0, 9.0, 3.0])
+WEIGHTED_LOSSES = {
+    "classes": partial(F.cross_entropy, weight=CLASS_WEIGHTS),
+    "tags": partial(F.binary_cross_entropy_with_logits, pos_weight=CLASS_WEIGHTS),
+}
+
+
+class OwnLoss(torch.nn.Module):
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        logits = self.model(input_ids, attention_mask).logits
+        return {"logits": logits} if labels is None else {"loss": self.loss(logits, labels), "logits": logits}
+
+
+def first_batch_of_class_0(task):
+    return task.dataset().select([0, 3, 6, 9, *(i for i in range(N) if i > 9 or i % 3)])
+
+
+@pytest.mark.parametrize("name", WEIGHTED_LOSSES)
+@pytest.mark.parametrize("place", ["model", "compute_loss"])
+def test_class_weights_are_followed_though_the_first_batch_hides_them(name, place):
+    class Outside(SamplingTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            return loss(model(**inputs)["logits"], labels)
+
+    task, loss = TASKS[name], WEIGHTED_LOSSES[name]
+    data, model, losses = first_batch_of_class_0(task), task.model(), []
+    for idx in in_steps(4):
+        inputs = task.collator([{key: row[key] for key in row if key != "text"} for row in data.select(idx)])
+        labels = inputs.pop("labels")
+        each = loss(model(**inputs).logits, labels, reduction="none").view(len(idx), -1).mean(1)
+        divisor = CLASS_WEIGHTS[labels].sum() if name == "classes" else len(idx)
+        ((each * torch.tensor(WEIGHTS[idx])).sum() / divisor).backward()
+        torch.optim.SGD(model.parameters(), LR).step(), model.zero_grad(), losses.extend(each.tolist())
+    policies, kind = [dyn.WeightSamples(WEIGHTS), dyn.TrackSamples()], SamplingTrainer if place == "model" else Outside
+    (trainer := task.trainer(policies, kind, data, OwnLoss(task.model(), loss), **IN_ORDER)).train()
+    np.testing.assert_allclose(trainer.stats.loss, losses, rtol=2e-3)
+    torch.testing.assert_close(weights_of(trainer.model), weights_of(model), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("make", [dyn.TrackSamples, lambda: dyn.WeightSamples(WEIGHTS)])
+def test_a_loss_that_only_seemed_usual_ends_the_fit_and_is_not_recorded(make):
+    def loss(logits, labels):
+        return (F.cross_entropy(logits, labels, reduction="none") * CLASS_WEIGHTS[labels]).mean()
+
+    task = TASKS["classes"]
+    trainer = task.trainer(make(), data=first_batch_of_class_0(task), model=OwnLoss(task.model(), loss), **IN_ORDER)
+    with pytest.raises(ValueError, match="later ones did not"):
+        trainer.train()
+    assert trainer.stats.epochs == 0
 
 
 def test_a_model_that_returns_tuples_and_one_that_translates():

@@ -1,5 +1,7 @@
 """`SamplingTrainer` with Hugging Face's own datasets, arguments and callbacks, and their models under a Learner."""
 
+from pathlib import Path
+
 import datasets
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from fastai.optimizer import SGD
 from hugging_face import LR, NAMES, TASKS, N, by_hand, texts, weights_of
 from support import assert_same_stats, quiet, stats_of
 from torch.utils.data import DataLoader, WeightedRandomSampler
-from trainers import CHANGING, SKEWED, falling
+from trainers import CHANGING, SKEWED, arguments, falling
 
 import fastai_dynsample as dyn
 from fastai_dynsample.transformers import SamplingTrainer
@@ -169,6 +171,21 @@ def test_it_combines_with_another_trainer_class():
     args = hf.Seq2SeqTrainingArguments("saved", use_cpu=True, num_train_epochs=2, save_strategy="no", report_to="none")
     (trainer := Both(CLASSES.model(), args, CLASSES.collator, CLASSES.dataset(), policies=dyn.EpochSize(9))).train()
     assert trainer.stats.seen.sum() == 18 and trainer.state.global_step == 4
+
+
+def test_the_last_step_is_evaluated_and_saved_when_the_samples_run_out():
+    flags = {"eval_strategy": "steps", "eval_steps": 10}
+    fit = train("Trainer", [dyn.PruneSamples(lambda stats: stats.seen > 1)], 6, save_every=10, flags=flags)
+    assert fit.seen.validated == [10, 20, 24] and Path("saved/checkpoint-24/sampling.npz").exists()
+
+
+def test_a_second_model_from_model_init_does_not_inherit_the_firsts_stats():
+    trainer = SamplingTrainer(
+        None, arguments(), CLASSES.collator, CLASSES.dataset(), model_init=CLASSES.model, policies=dyn.SkipEasy()
+    )
+    trainer.train()
+    with pytest.raises(ValueError, match="model_init"):
+        trainer.train()
 
 
 class OwnSampler(SamplingTrainer):
