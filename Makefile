@@ -9,15 +9,21 @@ WORKERS ?= 2
 # Python must then be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
+.PHONY: demo test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
 demo: $(VENV)/.base
 	$(RUN) python -m fastai_dynsample.demo
 
-test: sync-check lint
+test: sync-check lint test-notebooks test-device test-cpu
+
+test-notebooks: $(VENV)/.dev
 	$(RUN) $(ONE_THREAD) nbdev_test --n-workers $(WORKERS)
+
+test-device: $(VENV)/.dev
+	$(RUN) $(ONE_THREAD) pytest -q tests_device
+
+test-cpu: $(VENV)/.dev
 	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS)
-	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS) tests_device
 
 sync-check: $(VENV)/.dev
 	$(RUN) python tools/check_sync.py

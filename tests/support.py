@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ from fastai.callback.all import Callback, ProgressCallback
 from fastai.data.all import Categorize, DataLoaders, Datasets, SkipItemException, TfmdDL, set_seed
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
-from fastai.torch_core import default_device
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
@@ -22,7 +22,7 @@ import fastai_dynsample as dyn
 
 ROOT = Path(__file__).parents[1]
 N = 96
-default_device(default_device().type != "cpu")  # Else fastai looks for a GPU at each batch
+torch.cuda.is_available = cache(torch.cuda.is_available)  # fastai asks at each batch, and it looks for the driver
 
 
 def tensors(n=N, classes=3, seed=0, labels=None):

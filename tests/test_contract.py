@@ -3,11 +3,13 @@
 import copy
 import random
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import torch
 from fastai.callback.all import Callback, CancelValidException, CSVLogger, MixUp, ProgressCallback
 from fastai.interpret import ClassificationInterpretation
@@ -17,20 +19,26 @@ from fastai.torch_core import set_seed
 from support import (
     KEEP_THE_EPOCH,
     POLICIES,
-    N,
     Spy,
     SyncCounter,
     assert_same_stats,
-    fit,
-    make_datasets_dls,
-    make_dls,
-    make_learner,
     parameters,
     spoiled,
     stats_of,
 )
 
 import fastai_dynsample as dyn
+
+N = 48  # Half the usual, since each test runs for every policy
+make_dls, fit = partial(support.make_dls, n=N), partial(support.fit, n=N)
+
+
+def make_datasets_dls(n=N, bs=8):
+    return support.make_datasets_dls(n, bs)
+
+
+def make_learner(dls=None, **kwargs):
+    return support.make_learner(make_dls() if dls is None else dls, **kwargs)
 
 
 @pytest.fixture(params=POLICIES)
@@ -40,7 +48,7 @@ def name(request):
 
 @pytest.fixture
 def make(name):
-    return POLICIES[name]
+    return partial(POLICIES[name], n=N)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +75,7 @@ def sort_in_a_copy(items):
     return sorted(items, key=lambda item: float(item[0][1]))
 
 
-@pytest.mark.parametrize("loader", [{}, {"num_workers": 2, "skip": (3, 4, 50), "before_batch": sort_in_a_copy}])
+@pytest.mark.parametrize("loader", [{}, {"num_workers": 2, "skip": (3, 4, 30), "before_batch": sort_in_a_copy}])
 def test_indices_match_the_rows(make, loader):
     policies = make()
     spy = fit(policies, **loader)  # The spy checks each batch
@@ -78,8 +86,8 @@ def test_indices_match_the_rows(make, loader):
 
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_length_is_exact_and_the_schedule_finishes(make, drop_last):
-    learn, spy = make_learner(make_dls(n=100, drop_last=drop_last)), Spy()
-    learn.fit_one_cycle(3, 0.02, cbs=[*make(n=100), spy])
+    learn, spy = make_learner(make_dls(n=52, drop_last=drop_last)), Spy()
+    learn.fit_one_cycle(3, 0.02, cbs=[*make(n=52), spy])
     assert spy.lengths == [len(epoch) for epoch in spy.epochs]
     assert learn.pct_train == pytest.approx(1)
     assert max(max(spy.sizes(e)) for e in range(3)) == 8
@@ -174,7 +182,11 @@ def test_an_export_after_fit_does_not_name_the_package(make, tmp_path):
 
 def test_repeatable(name, make):
     first = fit(make(seed=5), 3).epochs
-    assert first == fit(make(seed=5), 3, num_workers=2).epochs == fit(make(seed=5)[::-1], 3).epochs
+    assert (
+        first
+        == fit(make(seed=5), 3, num_workers=2, persistent_workers=True).epochs
+        == fit(make(seed=5)[::-1], 3).epochs
+    )
     assert first[0] != first[1]
     assert (first == fit(make(seed=6), 3).epochs) == (name in KEEP_THE_EPOCH)
 
@@ -198,7 +210,7 @@ def test_state_carries_over_and_is_shared(make):
 def test_it_acts_only_in_its_window(name, make, stock):
     spy = fit(make(start=0.5, end=0.75), 4)
     assert [spy.epochs[e] == stock.epochs[e] for e in range(3)] == [True, True, name in KEEP_THE_EPOCH]
-    assert sorted(spy.rows(3)) == list(range(N)) and spy.sizes(3) == [8] * 12
+    assert sorted(spy.rows(3)) == list(range(N)) and spy.sizes(3) == [8] * 6
     with pytest.warns(UserWarning, match="acts in no epoch"):
         fit(make(start=0.6), 2)
 

@@ -2,17 +2,22 @@
 
 import io
 import random
-from functools import cache
+from functools import cache, partial
 
+import adapters
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from adapters import ADAPTERS, DATA, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, plain_loop, take_step, train
+from adapters import ADAPTERS, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, take_step
 from support import KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
+
+N = 48  # Half the usual, since each test runs for every policy and adapter
+DATA = TensorDataset(*tensors(N))
+train, plain_loop = partial(adapters.train, data=DATA), partial(adapters.plain_loop, data=DATA)
 
 every_adapter = pytest.mark.parametrize("adapter", ADAPTERS)
 beyond_fastai = pytest.mark.parametrize("adapter", ADAPTERS[1:])  # test_contract.py has these for a Learner
@@ -28,7 +33,7 @@ def name(request):
 @pytest.fixture
 def make(name):
     """With a tracker, since a plain loop reports losses whether or not a policy uses them."""
-    return lambda *args, **kwargs: [*POLICIES[name](*args, **kwargs), dyn.TrackSamples()]
+    return lambda n=N, **kwargs: [*POLICIES[name](n, **kwargs), dyn.TrackSamples()]
 
 
 @pytest.fixture
@@ -58,8 +63,8 @@ stock_generators = cache(generators_after)
 
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_all_adapters_give_the_same_plans_stats_and_model(make, order, drop_last):
-    policies = {adapter: make(100, seed=3) for adapter in ADAPTERS}
-    data = TensorDataset(*tensors(100))
+    policies = {adapter: make(52, seed=3) for adapter in ADAPTERS}
+    data = TensorDataset(*tensors(52))
     first, *others = (train(name, policies[name], data=data, drop_last=drop_last, **order) for name in ADAPTERS)
     for adapter, other in zip(ADAPTERS[1:], others):
         assert_same_fit(first, other)
@@ -105,7 +110,7 @@ def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
     train(adapter, policies := make(), 1)
     before = stats_of(policies[0])
     with pytest.raises(ValueError, match="other data"):
-        train(adapter, policies, data=TensorDataset(*tensors(seed=7)))
+        train(adapter, policies, data=TensorDataset(*tensors(N, seed=7)))
     assert_same_stats(before, stats_of(policies[0]))
 
 
@@ -170,7 +175,7 @@ def test_a_state_dict_from_any_step_goes_on_at_the_next(adapter, make):
 
 
 @trainers
-@pytest.mark.parametrize("accumulate, step", [(1, 14), (3, 5)])
+@pytest.mark.parametrize("accumulate, step", [(1, 8), (2, 4)])
 def test_a_trainers_checkpoint_goes_on_at_the_next_batch(adapter, make, accumulate, step):
     from trainers import falling
 
@@ -187,10 +192,10 @@ def test_a_trainers_checkpoint_goes_on_at_the_next_batch(adapter, make, accumula
 def test_accumulation_gives_the_model_of_a_plain_loop(adapter, name, make, order):
     """Lightning divides by 3 in an epoch's short last update too. So does the Trainer, if rows are to count equally."""
     fit, model = (
-        train(adapter, make(100, seed=4), 2, data=(data := TensorDataset(*tensors(100))), accumulate=3, **order),
+        train(adapter, make(52, seed=4), 2, data=(data := TensorDataset(*tensors(52))), accumulate=3, **order),
         new_model(),
     )
-    loader = dyn.PlanLoader(data, 8, make(100, seed=4), n_epoch=2, **order)
+    loader = dyn.PlanLoader(data, 8, make(52, seed=4), n_epoch=2, **order)
     for _ in range(2):
         length = len(loader)
         for step, (idx, x, y) in enumerate(loader):

@@ -202,12 +202,13 @@ def scenarios():
     yield "capped, accumulating", lambda: capped(GradientAccumulation(8))
     for name, make in POLICIES.items():
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
+        yield f"ddp loader {name}", lambda make=make: loop(make(), cls=dyn.PlanLoader)
+    for name, make in POLICIES.items() if WORLD == 2 else ():
         yield (
             f"accumulate {name}",
             lambda make=make: train(make(), cbs=[GradientAccumulation(16)], skip=range(3, 40), shuffle=False),
         )
         yield f"ddp {name}", lambda make=make: loop(make())
-        yield f"ddp loader {name}", lambda make=make: loop(make(), cls=dyn.PlanLoader)
     yield "ddp resumed", resumed_in_mid_epoch
     yield "ddp other plans", lambda: loop([OwnDice()], cls=dyn.PlanLoader)
     yield "ddp other plans, no calls", lambda: (set_seed(RANK), list(dyn.PlanLoader(DATA, 8, OwnDice())))

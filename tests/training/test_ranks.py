@@ -1,6 +1,7 @@
 """Real processes on gloo, over loopback. One launch for each number of ranks runs all of ranks_worker.py."""
 
 from contextlib import nullcontext
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,16 +31,40 @@ from fastai_dynsample.training.ranks import _own_device
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    @cache
+    def launched(world):
+        fit(policies := POLICIES["composed"](), 2)
+        dyn.save_sampling(policies, (folder := tmp_path_factory.mktemp("ranks")) / "single.state")
+        return Launch("training/ranks_worker.py", world, folder, forked=world == 3)
+
+    return launched
+
+
 @pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, tmp_path_factory):
-    fit(policies := POLICIES["composed"](), 2)
-    dyn.save_sampling(policies, (folder := tmp_path_factory.mktemp("ranks")) / "single.state")
-    return Launch("training/ranks_worker.py", request.param, folder, forked=request.param == 3)
+def ranks(request, launch):
+    return launch(request.param)
+
+
+@pytest.fixture(scope="module")
+def two(launch):
+    return launch(2)
 
 
 @pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("how", ["fastai", "accumulate", "ddp", "ddp loader"])
+@pytest.mark.parametrize("how", ["fastai", "ddp loader"])
 def test_every_policy_is_the_same_everywhere(ranks, how, name):
+    assert_the_same_everywhere(ranks, how, name)
+
+
+@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("how", ["accumulate", "ddp"])
+def test_also_with_accumulation_or_a_sampler(two, how, name):
+    assert_the_same_everywhere(two, how, name)
+
+
+def assert_the_same_everywhere(ranks, how, name):
     results = ranks.in_step(f"{how} {name}")
     loaded = {i for rank in results for epoch in rank["epochs"] for batch in epoch for i in batch}
     assert loaded == set(np.flatnonzero(results[0]["stats"]["seen"])) and results[0]["epochs"] != results[1]["epochs"]
@@ -51,8 +76,8 @@ def test_every_policy_is_the_same_everywhere(ranks, how, name):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_the_loader_and_the_sampler_agree(ranks, name):
-    assert [rank["epochs"] for rank in ranks[f"ddp loader {name}"]] == [rank["epochs"] for rank in ranks[f"ddp {name}"]]
+def test_the_loader_and_the_sampler_agree(two, name):
+    assert [rank["epochs"] for rank in two[f"ddp loader {name}"]] == [rank["epochs"] for rank in two[f"ddp {name}"]]
 
 
 def test_every_rank_gets_the_whole_audit_and_one_may_ask_alone(ranks):

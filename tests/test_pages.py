@@ -1,0 +1,35 @@
+"""The pages' links and the sidebar, as far as they can be checked without rendering the site."""
+
+import json
+import re
+
+from support import ROOT
+
+NBS = ROOT / "nbs"
+PAGES = {
+    path: "\n".join(
+        "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "markdown"
+    )
+    for path in NBS.rglob("*.ipynb")
+    if ".ipynb_checkpoints" not in path.parts
+}
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {"", *(re.sub(r"[^\w .-]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+
+def test_every_link_has_its_file_and_heading():
+    checked = 0
+    for path, text in PAGES.items():
+        for label, name, anchor in re.findall(r"\[([^][]*)\]\((?!http)([\w./]*)#?([\w-]*)\)", text):
+            target, checked = (path.parent / name).resolve() if name else path, checked + 1
+            assert target.exists() and anchor in anchors(PAGES.get(target, "")), (path, name, anchor)
+            assert not re.search(r"`[\w.]+`", label), f"{path}: nbdev would make a link inside the link {label}"
+    assert checked > 100
+
+
+def test_the_sidebar_lists_each_page_once():
+    listed = re.findall(r"[\w/]+\.ipynb", (NBS / "sidebar.yml").read_text())
+    assert sorted(NBS / name for name in listed) == sorted(PAGES)
