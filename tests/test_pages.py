@@ -5,6 +5,8 @@ import re
 
 from support import ROOT
 
+import fastai_dynsample as dyn
+
 NBS = ROOT / "nbs"
 PAGES = {
     path: "\n".join(
@@ -26,7 +28,9 @@ def test_every_link_has_its_file_and_heading():
         for label, name, anchor in re.findall(r"\[([^][]*)\]\((?!http)([\w./]*)#?([\w-]*)\)", text):
             target, checked = (path.parent / name).resolve() if name else path, checked + 1
             assert target.exists() and anchor in anchors(PAGES.get(target, "")), (path, name, anchor)
-            assert not re.search(r"`[\w.]+`", label), f"{path}: nbdev would make a link inside the link {label}"
+            assert not {*re.findall(r"`(\w+)`", label)} & {*dyn.__all__}, (
+                f"{path}: nbdev would make a link inside the link {label}"
+            )
     assert checked > 100
 
 
