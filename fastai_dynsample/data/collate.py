@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
@@ -128,9 +129,21 @@ def check_rows(batch: Any, n: int) -> None:
 _REPEATS = 10  # A part that comes out alike this often is not random
 
 
+class _CopiesViews(TorchFunctionMode):
+    "`deepcopy` of a row of a tensor copies the whole tensor. In this mode it copies the row."
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            (twin := args[0].detach().clone()).__dict__.update(vars(args[0]))
+            return twin
+        return func(*args, **kwargs or {})
+
+
 def _rows_by_item(collate: Collate, items: list[Any], order: Array) -> list[dict[int, bytes]]:
     "For each batch-first part of the batch of `items[order]`, the row that is said to be each item."
-    traced, batch = collate([deepcopy(items[i]) for i in order])
+    with _CopiesViews():
+        copies = [deepcopy(items[i]) for i in order]
+    traced, batch = collate(copies)
     order = order if traced is None else order[traced]
     parts = _columns(batch, len(order))
     # Targets that only number the rows, as in contrastive learning, say nothing of which item is where.

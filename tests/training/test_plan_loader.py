@@ -3,12 +3,14 @@
 import multiprocessing
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
 from adapters import DATA
+from fastai.torch_core import TensorImage
 from support import Items, N, tensors
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, default_collate
@@ -240,3 +242,16 @@ def test_persistent_workers_end_with_the_loader():
     (worker,) = set(multiprocessing.active_children()) - before
     del loader
     assert not worker.is_alive()
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, TensorImage])
+def test_trying_a_collate_function_copies_only_the_rows_of_a_tensor(kind):
+    def collate(items):
+        copied.extend(item.x.untyped_storage().nbytes() for item in items if item.x.data_ptr() not in own)
+        assert {type(item.x) for item in items} == {kind}
+        return torch.stack([item.x for item in items])
+
+    items, copied = [SimpleNamespace(x=row) for row in torch.rand(1000, 5).as_subclass(kind)], []
+    own = {item.x.data_ptr() for item in items}
+    next(iter(dyn.PlanLoader(items, 8, dyn.EpochSize(16), collate_fn=collate)))
+    assert set(copied) == {5 * 4}
