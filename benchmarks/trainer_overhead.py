@@ -79,10 +79,10 @@ def task(model: str, quick: bool) -> tuple[nn.Module, int, Any, Any]:
     if model == "MiniLM":
         net = hf.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=77)
         return net, 32, hf.DataCollatorWithPadding(tokenizer), rows
-    texts = tokenizer.batch_decode(rows[:64]["input_ids"], skip_special_tokens=True)
-    tokenizer = hf.AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>")
-    collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    return hf.AutoModelForCausalLM.from_pretrained(GPT2), 8, collator, list(map(tokenizer, texts))
+    text = " ".join(tokenizer.batch_decode(list(rows["input_ids"]), skip_special_tokens=True))
+    tokens = torch.tensor(hf.AutoTokenizer.from_pretrained(GPT2)(text, verbose=False).input_ids[: 8 * 128])
+    rows = [{"input_ids": row, "labels": row} for row in tokens.view(8, 128)]
+    return hf.AutoModelForCausalLM.from_pretrained(GPT2), 4, None, rows
 
 
 def under_the_trainer(model: str, tracks: bool, quick: bool) -> Fit:
@@ -108,7 +108,7 @@ def overhead(trainer: str, model: str, policy: str, quick: bool) -> Result:
     """Whole two-epoch fits, set-up included. The two sides swap threads after each round."""
     make = under_lightning if trainer == "Lightning" else partial(under_the_trainer, model)
     times = []
-    for i in range(2 if quick else 31 if model == "small CNN" else 7):
+    for i in range(2 if quick else 21 if model == "small CNN" else 5):
         order, fits = 1 if i % 2 else -1, [make(False, quick), make(policy == "TrackSamples", quick)]
         times.append(in_lockstep(fits[::order])[::order])
     return summary(np.array(times))

@@ -2172,6 +2172,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_dynsample/training/row_losses.py'),
                                                       'fastai_dynsample.training.row_losses.Watch.__init__': ( 'training/row_losses.html#watch.__init__',
                                                                                                                'fastai_dynsample/training/row_losses.py'),
+                                                      'fastai_dynsample.training.row_losses.Watch._compare': ( 'training/row_losses.html#watch._compare',
+                                                                                                               'fastai_dynsample/training/row_losses.py'),
                                                       'fastai_dynsample.training.row_losses.Watch._miss': ( 'training/row_losses.html#watch._miss',
                                                                                                             'fastai_dynsample/training/row_losses.py'),
                                                       'fastai_dynsample.training.row_losses.Watch._tolerance': ( 'training/row_losses.html#watch._tolerance',

@@ -104,7 +104,7 @@ class ModelStep:
 
     def check(self) -> None:
         "Call it before an epoch is recorded. It waits for the device."
-        if self.own.has_strayed or self.trained.has_strayed:
+        if self.own.has_strayed() or self.trained.has_strayed():
             raise ValueError(_STRAYED)
 
     def _on_output(self, batch: _Batch, model: nn.Module, args: Any, outputs: Any) -> Any:
@@ -152,7 +152,7 @@ class ModelStep:
         sums, counts = terms = recipe.terms(changed, batch.inputs)
         with torch.no_grad():  # The model's own loss shows what it has divided by
             terms = recipe.terms(outputs, batch.inputs) if self.run.shifter.is_needed else terms
-            self.own.add(loss, terms, batch.inputs, batch.items)
+            self.own.add(loss, *terms, batch.inputs, batch.items)
             before = totals(terms[0], loss)
             scale = torch.where(before > 0, loss / before, 1 / totals(counts, loss).clamp(min=1))
         return mapped(changed, lambda part: totals(sums, loss) * scale if part is loss else part)
@@ -192,7 +192,7 @@ class ModelStep:
             sums, counts = terms = recipe.terms(batch.outputs, batch.inputs)
             if recipe is self.trained.recipe:
                 terms = recipe.terms(batch.trained_on, batch.inputs) if self.run.shifter.is_needed else terms
-                self.trained.add(loss, terms, batch.inputs, batch.items)
+                self.trained.add(loss, *terms, batch.inputs, batch.items)
         if len(sums) != len(idx):
             raise ValueError(f"`sample_losses` gave {len(sums)} losses for a batch of {len(idx)} rows.")
         no_scores = "" if yb and logits is not None else "the model has no `logits`, or the batch no `labels`."

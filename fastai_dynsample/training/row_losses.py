@@ -121,6 +121,8 @@ def recipes_for(loss: Tensor, outputs: Any, inputs: Inputs, bs: int, smoothing: 
 # %% ../../nbs/training/row_losses.ipynb #fbf5816f
 def totals(values: Tensor, like: Tensor) -> Tensor:
     "The sum of the rows' `values`, for each device that has a value in the loss `like`."
+    if not like.ndim:
+        return values.sum()
     return torch.stack([part.sum() for part in values.chunk(like.numel())]).reshape(like.shape)
 
 
@@ -132,6 +134,9 @@ def _are_the_inputs(inputs: Inputs) -> bool:
     return bool(((labels == tokens) | (labels == IGNORED)).all())
 
 
+_WAITING = 64  # Batches are compared in runs, since small operations cost less with a warm cache
+
+
 class Watch:
     "Finds the recipe of one loss, and adds up on the device how far the later batches miss it."
 
@@ -139,17 +144,16 @@ class Watch:
         "With a `world`, the loss may be that many times a mean: the Trainer undoes the devices' mean of gradients."
         self.is_half, self.factors = is_half, {1, world}
         self.recipe: Recipe | None = None
+        self.waiting: list[tuple[Any, ...]] = []  # Arguments of `_miss`
         self.sums: Tensor | None = None  # Of the misses, and of the losses
 
     @property
     def _tolerance(self) -> float:
         return 0.03 if self.is_half else 1e-4
 
-    @torch.no_grad()
-    def _miss(self, loss: Tensor, recipe: Recipe, terms: tuple[Tensor, Tensor], inputs: Inputs, items: Any) -> Tensor:
+    def _miss(self, loss: Tensor, sums: Tensor, counts: Tensor, weights: Tensor | None, items: Any) -> Tensor:
         "The least for a sum, or a mean over the terms, the rows, the class weights or the `items` of a whole update."
-        (sums, counts), weights = terms, recipe.class_weights(inputs)
-        total, sizes = totals(sums, loss), [counts, torch.ones_like(sums), *[weights] * (weights is not None)]
+        total, sizes = totals(sums, loss), (counts, torch.ones_like(sums), weights)
         made = [total, *(total / totals(size, loss) for size in sizes if size is not None)]
         made += [] if items is None else [total / (items.flatten()[0] if isinstance(items, Tensor) else items)]
         options = torch.stack([value * factor for value in made for factor in self.factors])
@@ -158,20 +162,28 @@ class Watch:
     @torch.no_grad()
     def find(self, loss: Tensor, recipes: list[Recipe], outputs: Any, inputs: Inputs, items: Any) -> Recipe | None:
         self.is_half |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors_in([loss, logits_of(outputs)]))
-        misses = {r: float(self._miss(loss, r, r.terms(outputs, inputs), inputs, items)) for r in recipes}
+        misses = {
+            r: float(self._miss(loss, *r.terms(outputs, inputs), r.class_weights(inputs), items)) for r in recipes
+        }
         near = [recipe for recipe in recipes if misses[recipe] < self._tolerance * float(loss.abs().sum())]
         shifts = _are_the_inputs(inputs)
         self.recipe = min(near, key=lambda r: (r.shifts != shifts, not r.smooths, misses[r]), default=None)
         return self.recipe
 
-    @torch.no_grad()
-    def add(self, loss: Tensor, terms: tuple[Tensor, Tensor], inputs: Inputs, items: Any) -> None:
+    def add(self, loss: Tensor, sums: Tensor, counts: Tensor, inputs: Inputs, items: Any) -> None:
+        "The loss is copied, since the Trainer may scale it in place."
         assert self.recipe is not None
-        sums = torch.stack([self._miss(loss, self.recipe, terms, inputs, items), loss.abs().sum()]).float()
-        sums = torch.where(sums.isfinite().all(), sums, 0)
-        self.sums = sums if self.sums is None else self.sums + sums
+        self.waiting.append((loss.detach().clone(), sums.detach(), counts, self.recipe.class_weights(inputs), items))
+        if len(self.waiting) == _WAITING:
+            self._compare()
 
-    @property
+    def _compare(self) -> None:
+        if self.waiting:
+            pairs = torch.stack([torch.stack([self._miss(*b), b[0].float().abs().sum()]) for b in self.waiting])
+            sums = torch.where(pairs.isfinite().all(1, keepdim=True), pairs, 0).sum(0)
+            self.sums, self.waiting = sums if self.sums is None else self.sums + sums, []
+
     def has_strayed(self) -> bool:
+        self._compare()
         missed, whole = (0, 0) if self.sums is None else self.sums.tolist()
         return missed > self._tolerance * whole
