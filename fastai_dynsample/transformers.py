@@ -154,7 +154,7 @@ class SamplingTrainer(Trainer):
         policies: Any = (),  # A policy, or several
         **kwargs: Any,  # As for `Trainer`
     ) -> None:
-        require_version("transformers>=5.3.0", 'Run `pip install "fastai_dynsample[transformers]"`.')
+        require_version("transformers>=5.10.1", 'Run `pip install "fastai_dynsample[transformers]"`.')
         self.policies = checked_policies(policies)
         self._fit: _Fit | None = None
         self._has_trained = False

@@ -125,7 +125,7 @@ def by_hand(task, updates, weights, data=None, divisor=None, **options):
     """SGD on `updates`, which are lists of rows, one row at a time. Gives the parameters and each row's loss."""
     model, data, losses = task.model(), task.dataset() if data is None else data, {}
     for idx in updates:
-        terms = {i: task.terms_of(model, data[i], **options) for i in idx}
+        terms = {i: task.terms_of(model, data[int(i)], **options) for i in idx}
         total = sum(weights[i] * row.sum() for i, row in terms.items())
         (total / (divisor or sum(map(len, terms.values())))).backward()
         torch.optim.SGD(model.parameters(), LR).step(), model.zero_grad()
