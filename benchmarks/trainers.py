@@ -66,15 +66,15 @@ def fit(method: str, seed: int) -> Result:
             optimizers=(torch.optim.AdamW(groups, weight_decay=0, fused=True), None),
         )
         trainer.remove_callback(hf.PrinterCallback)
-        wall, cpu = time.perf_counter(), time.process_time()
+        start = time.process_time()
         trainer.train()
-        result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+        result = {"cpu_seconds": time.process_time() - start}
         logits, labels, _ = trainer.predict(dataset("test"))
     work = {"passes": seen["rows"] / len(train), "tokens": seen["tokens"] / sum(train["length"])}
     return result | work | {"accuracy": 100 * (logits.argmax(1) == labels).mean()}
 
 
 def runs(quick: bool) -> Iterator[Run]:
-    for seed in range(0 if quick else 3):  # Quick runs download nothing
+    for seed in range(0 if quick else 2):  # Quick runs download nothing
         for method in METHODS:
             yield {"task": "fit", "method": method, "seed": seed}, partial(fit, method, seed)
