@@ -26,13 +26,13 @@ class SampleByLoss(SamplePolicy):
 
     def __init__(
         self,
-        score: str | Callable[[Array], Any] = "rank",  # 'rank', 'exp', or a function of the visited samples' losses
+        score: str | Callable[[Array], Any] = "rank",  # Turns losses into priorities: 'rank', 'exp' or a function
         *,
-        stale_boost: float = 0.2,  # What an unvisited sample's priority gains in an epoch
+        stale_boost: float = 0.2,  # Added to a sample's priority after each epoch in which it did not train
         frac: float = 1.0,  # The epoch's size, as a share of what it would be without this policy
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         self.score = score if callable(score) else choice("score", score, ("rank", "exp"))

@@ -21,22 +21,22 @@ from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/cycle.ipynb #aecb0f03
 class CycleClasses(TakesTurns):
-    "Makes every batch of a few classes, with as many samples of each."
+    "Makes every batch of a few classes, with equally many samples of each."
 
     state_attrs, plans_are_pure = ("_turns", "_served"), True
     _served: Array = np.empty(0, bool)  # The classes that have had their turn in this round
 
     def __init__(
         self,
-        classes_per_batch: int,  # Distinct classes in a batch
-        per_class: int,  # Samples of each
+        classes_per_batch: int,  # How many different classes a batch has
+        per_class: int,  # How many samples of each class a batch has
         *,
-        labels: Any = None,  # A per-sample value; by default the targets
+        labels: Any = None,  # The classes: a column name, an array or a function of the item. By default, the targets
         shuffle: bool = True,  # False takes classes in sorted (vocab) order, and their samples in dataset order
-        n_batches: int | None = None,  # Batches in an epoch, over all ranks; by default `ceil(n / batch size)`
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        n_batches: int | None = None,  # Batches an epoch, over all ranks. By default `ceil(samples / batch size)`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         self.classes_per_batch, self.per_class = (
@@ -49,7 +49,7 @@ class CycleClasses(TakesTurns):
     def prepare_plans(self, ctx: Context) -> None:
         classes = check_names("labels", ctx.classes(self.labels), ctx.pool, may_be_blank=True)
         if isinstance(classes, Tags) or any(isinstance(name, float) and name % 1 for name in classes.names):
-            kind = "several labels or none" if isinstance(classes, Tags) else "real numbers"
+            kind = "samples with several labels or none" if isinstance(classes, Tags) else "real numbers"
             raise ValueError(
                 f"CycleClasses needs one class a sample, but `labels` has {kind}. Pass classes as `labels=`."
             )

@@ -81,7 +81,7 @@ def _correction(rate: Array, drawn: Array, classes: Array | None, counts: Array,
 
 # %% ../../nbs/policies/easy.ipynb #b1f0d71d
 class SkipEasy(SamplePolicy):
-    "Trains on `budget` of the samples, favouring those not yet learned."
+    "Trains on a share of the samples in each epoch, favouring those not yet learned."
 
     uses_losses, plans_are_pure = True, True
     state_attrs = "_smooth", "_credit", "_foresight", "_trained", "_skipped"
@@ -90,11 +90,11 @@ class SkipEasy(SamplePolicy):
 
     def __init__(
         self,
-        budget: float | Literal["auto"] = 0.5,  # The share of samples to train on; 'auto' chooses it for each epoch
+        budget: float | Literal["auto"] = 0.5,  # The share of samples to train on, or 'auto' to choose it each epoch
         *,
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         if isinstance(budget, str) and budget != "auto":
@@ -103,7 +103,7 @@ class SkipEasy(SamplePolicy):
 
     @property
     def share_saved(self) -> float:
-        "The share of passes that it has saved, over all of its fits so far."
+        "The share of the usual training rows that it has skipped, over all of its fits so far."
         return self._skipped / max(self._trained + self._skipped, 1)
 
     def prepare_plans(self, ctx: Context) -> None:

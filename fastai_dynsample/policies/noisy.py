@@ -20,7 +20,7 @@ _BORDERLINE = 0.3  # The share of suspects, nearest the cut-off, that is rescore
 
 # %% ../../nbs/policies/noisy.ipynb #680c24c2
 class SkipNoisy(SamplePolicy):
-    "Lowers the weight of doubtful labels, and leaves out the worst. `.suspects` holds the sorted indices of those."
+    "Lowers the weight of doubtful labels, and leaves out the worst, whose sorted indices are in `.suspects`."
 
     uses_losses, state_attrs, plans_are_pure = True, ("suspects", "_trust", "_rested"), True
     suspects: Array = np.empty(0, np.int64)

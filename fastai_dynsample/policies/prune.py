@@ -31,14 +31,14 @@ class PruneSamples(SamplePolicy):
 
     def __init__(
         self,
-        when: Callable[[SampleStats], Any] | None = None,  # `when(stats)` gives a mask over the dataset
+        when: Callable[[SampleStats], Any] | None = None,  # `when(stats)` is True for each sample to prune
         *,
-        on_batch: Callable[..., Any] | None = None,  # `on_batch(pred, *yb)` gives a mask over the batch
-        patience: int = 1,  # The hits in a row that prune a sample, counting only epochs that visited it
-        recheck_every: int | None = None,  # Retry the pruned every so many epochs; those that miss come back
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        on_batch: Callable[..., Any] | None = None,  # `on_batch(pred, *yb)` is True for each batch row to prune
+        patience: int = 1,  # A sample is pruned after it meets the condition in this many epochs in a row
+        recheck_every: int | None = None,  # Every so many epochs, train on the pruned samples and judge them again
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         function("when", when)
@@ -49,15 +49,15 @@ class PruneSamples(SamplePolicy):
 
     @property
     def pruned(self) -> Array:
-        "The sorted indices of the samples that are out."
+        "The sorted indices of the pruned samples in the training dataset."
         return np.union1d(np.flatnonzero(self._out), self._dropped)
 
     def drop(self, idx: Any) -> None:
-        "Prune these samples by hand, from the next epoch. They are not rechecked."
+        "Prune the training samples at the indices `idx`, from the next epoch on. No recheck brings them back."
         self._edit(indices("idx", idx, len(self._out) or None))
 
     def restore(self, idx: Any) -> None:
-        "Bring these samples back, from the next epoch, with a clean record."
+        "Bring back the samples at the indices `idx`, from the next epoch on. Their `patience` starts again."
         self._edit(~indices("idx", idx, len(self._out) or None))
 
     def select(self, ctx: Context) -> Array:

@@ -20,9 +20,9 @@ class EpochSize(TakesTurns):
         self,
         n: int,  # The samples in an epoch, over all ranks. It may be more than the dataset has
         *,
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         self.n = whole("n", n)

@@ -21,11 +21,11 @@ class KeepTogether(SamplePolicy):
 
     def __init__(
         self,
-        groups: Any,  # A per-sample value: each sample's group
+        groups: Any,  # Each sample's group: a column name, an array or a function of the item
         *,
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         self.groups = groups

@@ -10,6 +10,6 @@ from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/track.ipynb #a8bc338b
 class TrackSamples(SamplePolicy):
-    "Fills `.stats`."
+    "Records each training sample's loss and predictions in `.stats`, without changing the fit."
 
     uses_losses, state_attrs = True, ()

@@ -16,17 +16,17 @@ from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/weight.ipynb #401ac1c7
 class WeightSamples(SamplePolicy):
-    "Weighs each sample's loss."
+    "Multiplies each sample's loss by a weight, which must be finite and not negative."
 
     state_attrs = ()
 
     def __init__(
         self,
-        weights: Any,  # A per-sample value, finite and not negative; or `weights(stats)`, asked before each epoch
+        weights: Any,  # A column name, an array, or a function `weights(stats)` that is called before each epoch
         *,
-        seed: int | None = None,  # See `SamplePolicy`
-        start: float = 0.0,  # See `SamplePolicy`
-        end: float = 1.0,  # See `SamplePolicy`
+        seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
+        start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
+        end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
         self.weights, self.uses_losses = weights, None if callable(weights) else False
