@@ -37,10 +37,10 @@ def _learner_is_training() -> bool:
 
 # %% ../nbs/transforms.ipynb #64083c1d
 class SampleTransform(Transform):
-    "A base class. In `encodes`, `self.idx` holds the batch's indices and `self.stats` the `SampleStats`."
+    "Subclass this, and `encodes` can read the batch's indices in `self.idx` and the `SampleStats` in `self.stats`."
 
     order = 50  # After fastai's augmentation, and before Normalize
-    uses_losses: bool | None = None  # As for `SamplePolicy`
+    uses_losses: bool | None = None  # True always measures losses, False never, and None if the loss function allows
 
     @staticmethod
     def _batch() -> tuple[Array, SampleStats]:
@@ -50,12 +50,12 @@ class SampleTransform(Transform):
 
     @property
     def idx(self) -> torch.Tensor:
-        "The indices of the batch, as an int64 CPU tensor."
+        "Each row's position in the training dataset, as an int64 CPU tensor."
         return torch.tensor(self._batch()[0])
 
     @property
     def stats(self) -> SampleStats:
-        "The stats up to the last epoch."
+        "The `SampleStats` as they were at the end of the last epoch."
         return self._batch()[1]
 
     def __call__(self, b: Any, split_idx: int | None = None, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ class AugmentIf(SampleTransform):
     def __init__(
         self,
         tfms: Any,  # Batch transforms that keep the size, such as `aug_transforms()`
-        when: Callable[[SampleStats], Any],  # Gives a mask over the dataset; asked once an epoch
+        when: Callable[[SampleStats], Any],  # Called once an epoch. True for each training sample to augment
     ) -> None:
         if not callable(when):
             raise TypeError(f"`when` must be a function of the stats, such as `lambda s: s.loss < 0.1`, got {when!r}.")

@@ -221,11 +221,11 @@ class SampleStats:
 
     @property
     def has_loss(self) -> Array:
-        "A mask of the samples whose loss has been measured. A hook may read it even if no loss ever will be."
+        "True for each sample whose loss has been measured. A policy may read it even if the fit measures none."
         return ~np.isnan(self._store.read("loss"))
 
     def to_df(self) -> pd.DataFrame:
-        "A row for each `idx`: its `item` (file name or DataFrame index), its `label`, and its main fields."
+        "A row for each sample, by `idx`: its `item` (file name or DataFrame index), its `label`, and its main fields."
         store = self._store
         names = [name for name in BLANKS if name not in _NOT_IN_THE_TABLE] if store.classified else EVERY_TASKS_FIELDS
         fields = {name: store.read(name).copy() for name in names}

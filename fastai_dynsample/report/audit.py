@@ -62,7 +62,7 @@ def label_issues(
     *,
     dl: Any = None,  # With a Learner: any other loader that gives labels
 ) -> pd.DataFrame:
-    "Every sample by `idx`, most suspect first: its `item`, `label`, `suggested` label, `score` and `is_issue`."
+    "A row for each sample, most suspect first, with its `item`, `label`, `suggested` label, `score` and `is_issue`."
     if isinstance(stats, Learner):
         stats = predicted_stats(stats, _chosen_loader(stats, ds_idx, dl))
     elif ds_idx is not None or dl is not None:

@@ -170,13 +170,13 @@ def _as_before(values: list[Any], old: pd.Series) -> Any:
 # %% ../../nbs/report/fix.ipynb #1e580b9f
 def fix_labels(
     dls: Any,  # The `DataLoaders` that were audited, or the one loader
-    issues: pd.DataFrame,  # From `label_issues`: all its rows or some, as it was given or as `read_csv` reads it back
+    issues: pd.DataFrame,  # The table from `label_issues`, or some of its rows. It may be read back from a CSV file
     *,
-    accept: Any = (),  # The `idx` of the rows that get their `suggested` label
-    drop: Any = (),  # The `idx` of the rows to remove
-    df: pd.DataFrame | None = None,  # The source, if the loaders no longer hold all of it; or an earlier result
+    accept: Any = (),  # The samples that get their `suggested` label: rows of `issues`, or their `idx` values
+    drop: Any = (),  # The samples to remove: rows of `issues`, or their `idx` values
+    df: pd.DataFrame | None = None,  # The DataFrame that `dls` was made from, or an earlier result of this function
 ) -> pd.DataFrame:
-    "A new DataFrame of every source row, with the suggestions for `accept` applied and `drop` removed."
+    "All your data as a new DataFrame, with the labels in `accept` corrected and the rows in `drop` removed."
     loaders = getattr(dls, "__dict__", {}).get("loaders", [dls])
     if not all(hasattr(dl, "dataset") for dl in loaders):
         raise TypeError(f"`dls` must be a `DataLoaders` or one loader, got a {type(dls).__name__}.")

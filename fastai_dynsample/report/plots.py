@@ -69,11 +69,11 @@ def _stacked_bars(ax: Axes, counts: Array, names: Sequence[Any]) -> None:
 
 # %% ../../nbs/report/plots.ipynb #1283a79a
 def plot_data_map(
-    stats: SampleStats,  # From a fit for single-label classification
+    stats: SampleStats,  # The `.stats` of a policy that measured losses, in single-label classification
     ax: Axes | None = None,  # Where to draw
     figsize: Size = None,  # The size of a new figure
 ) -> Axes:
-    "Confidence against variability (Swayamdipta et al., 2020), with suspect labels marked."
+    "Each sample's confidence against its variability (Swayamdipta et al., 2020), with suspect labels marked."
     stats = stats_of(stats, "plot_data_map", classified=True)
     ax, scored = _axes(ax, figsize, (5.5, 4.5)), np.flatnonzero(stats.scored)
     x, y, suspects = stats.variability, stats.confidence, np.flatnonzero(find_issues(stats))
@@ -93,12 +93,12 @@ def plot_data_map(
 
 
 def plot_sampling(
-    stats: SampleStats,  # From any policy
+    stats: SampleStats,  # Any policy's `.stats`, after a fit
     ax: Axes | None = None,  # Where to draw
     figsize: Size = None,  # The size of a new figure
     shares: bool = False,  # Show each class's percentage of the epoch, in place of counts
 ) -> Axes:
-    "The samples trained on in each epoch, over all fits, by class where each sample has one."
+    "How many samples trained in each epoch of all fits so far. For single-label data, each class has a colour."
     history = store_of(stats_of(stats, "plot_sampling")).history
     names = list(dict.fromkeys(name for _, counts in history for name in counts))
     totals = np.array([total for total, _ in history])
@@ -113,16 +113,16 @@ def plot_sampling(
 
 def plot_batches(
     dls: Any,  # Your `DataLoaders`, or its training loader
-    cbs: Any = (),  # The policies to try; none shows plain shuffling
+    cbs: Any = (),  # A policy or a list of them. With none, it shows the loader's plain batches
     ax: Axes | None = None,  # Where to draw
     figsize: Size = None,  # The size of a new figure
     *,
     max_n: int = 50,  # The most batches to show, from the start of the epoch
-    epoch: int = 0,  # The epoch to plan
-    n_epoch: int = 1,  # The length of the fit that it belongs to
-    labels: Any = None,  # A per-sample value to colour by; by default a class policy's labels, or the targets
+    epoch: int = 0,  # The epoch to show, counted from 0
+    n_epoch: int = 1,  # The number of epochs in the fit, which matters for `start`, `end` and schedules
+    labels: Any = None,  # What to colour by: a column name, an array or a function. By default, the classes
 ) -> Axes:
-    "The class make-up of an epoch's batches, without training, loading inputs or changing the policies."
+    "The classes in each batch of an epoch. It does not train, load inputs or change the policies."
     if whole("epoch", epoch, 0) >= whole("n_epoch", n_epoch):
         raise ValueError(f"`epoch` must be less than `n_epoch`, got epoch={epoch} and n_epoch={n_epoch}.")
     data, policies = TrainingData(vars(dls).get("loaders", [dls])), [fork(policy) for policy in policies_in(cbs)]

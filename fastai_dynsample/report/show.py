@@ -85,9 +85,9 @@ def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize:
 # %% ../../nbs/report/show.ipynb #ad4e317b
 def show_samples(
     source: Any,  # A policy or its `.stats`, for the training set; or a Learner, for its validation set
-    which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect', or some indices
+    which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect', or positions in the dataset
     max_n: int = 8,  # The most to show
-    ax: Sequence[Any] | None = None,  # For images, an axes for each
+    ax: Sequence[Any] | None = None,  # For images, where to draw: one matplotlib axes for each
     figsize: tuple[float, float] | None = None,  # For images, the size of a new figure
 ) -> pd.DataFrame | None:
     "Show some items with their label, suggested label and loss. Text and table rows are returned as a table."
