@@ -119,8 +119,8 @@ def as_numbers(name: str, array: Array, strict: bool = True) -> Array:
         return array if array.dtype.kind == "f" else array.astype(np.float64)
     if array.dtype.kind in "mMc" or pd.api.types.infer_dtype(array).startswith(("date", "time", "period", "complex")):
         raise TypeError(
-            f"`{name}` must give plain numbers, got values such as {array[0]}, which have no one size. Convert them, "
-            "for instance with `.dt.total_seconds()`."
+            f"`{name}` must give plain numbers, got values such as {array[0]}. Convert them, for instance with "
+            "`.dt.total_seconds()`."
         )
     cells = pd.Series([cell[0] if isinstance(cell, tuple) and len(cell) == 1 else cell for cell in array], dtype=object)
     numbers: Array = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)

@@ -127,7 +127,8 @@ def screened(stats: SampleStats, visits: Visits) -> Visits:
         return replace(visits, rescaled="new scale" in (of_losses, of_scores))
     warnings.warn(
         "This epoch's losses are far above those of any earlier one, as when training diverges. So they are left out "
-        "of the stats and the plans. If the next epoch's are as large, they count from there on.",
+        "of the stats, and no policy uses them. If the next epoch's are as large, they are recorded. Check the "
+        "learning rate.",
         stacklevel=2,
     )
     return replace(visits, loss=None if visits.loss is None else np.full_like(visits.loss, np.nan), diverged=True)

@@ -66,7 +66,8 @@ def as_keys(name: str, values: Any, pool: Array, vocab: list[Any] | None = None)
     n = len(values)
     if values.ndim > 2:
         raise ValueError(
-            f"`{name}` must give one label a sample, but each has shape {values.shape[1:]}. Pass `{name}=`."
+            f"`{name}` must give one label a sample, but each has shape {values.shape[1:]}. Pass `{name}=` with one "
+            "value for each sample."
         )
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -133,7 +134,8 @@ def as_labels(name: str, values: Any, pool: Array, vocab: list[Any] | None = Non
         tags = np.fromiter((tag for row in sets for tag in row), object)
         if any(isinstance(tag, tuple) for tag in tags[:1000]):
             raise ValueError(
-                f"`{name}` has rows of rows, such as boxes, which name no class. Pass classes as `{name}=`."
+                f"`{name}` has a nested list for each sample, such as boxes, and those name no class. Pass classes as "
+                f"`{name}=`."
             )
         _refuse_missing(name, np.isin(pool, idx[pd.isna(tags)]), pool, n)
     elif values.ndim == 2 and values.shape[1] > 1:

@@ -37,7 +37,9 @@ def alike(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
 
 def joined(tags: Sequence[Any], delimiter: str) -> str:
     if clash := [tag for tag in tags if delimiter in str(tag)]:
-        raise ValueError(f"The tag {clash[0]!r} holds {delimiter!r}, which is what separates tags in the table.")
+        raise ValueError(
+            f"The tag {clash[0]!r} holds {delimiter!r}, which is what separates tags in the table. Rename that tag."
+        )
     return delimiter.join(map(str, tags))
 
 # %% ../../nbs/report/label_columns.ipynb #e0b4f943

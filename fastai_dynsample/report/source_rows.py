@@ -122,7 +122,8 @@ def places_in(df: Any, own: pd.DataFrame, catalog: Catalog, idx: Array) -> Array
     if places is None or size > len(df) or not theirs[places].equals(keys):
         if not theirs.is_unique:
             raise ValueError(
-                "The index of `df` has repeats, so its rows cannot be matched. Use `reset_index` at the start."
+                "The index of `df` has repeats, so its rows cannot be matched. Call `reset_index` on it before you "
+                "make the loaders."
             )
         places = theirs.get_indexer(keys)
     if len(absent := idx[places[idx] < 0]):
