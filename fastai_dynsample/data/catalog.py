@@ -240,9 +240,9 @@ class Catalog:
         )
         if ambiguous and not self.in_source_order:
             raise ValueError(
-                f"`{name}` has {length} values, as do the source and the training split, and the split is shuffled, "
-                "so they could be in either order. Pass a column name, a Series or a function of the item, or sort "
-                "the split."
+                f"`{name}` has {length} values. The whole source and the training split both have that many, and the "
+                "split is shuffled, so the values could be in either order. Pass a column name, a Series or a "
+                "function of the item, or sort the split."
             )
         if length == self.n:
             return values

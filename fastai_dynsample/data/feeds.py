@@ -195,8 +195,8 @@ class FastaiFeed(DataLoader):
         order, batch = collate_fastai(self.dl, items) if all(item is not None for item in items) else (None, None)
         if batch is None or (order is not None and len(order) != len(items)):
             raise ValueError(
-                "The loader skips different items each time, so a short batch cannot be padded. Skip by item, not by "
-                "chance."
+                "The loader skips different items each time, so a short batch cannot be padded. Raise "
+                "`SkipItemException` for the same items every time, and not at random."
             )
         return rows.take(order), batch
 
@@ -206,7 +206,9 @@ class FastaiFeed(DataLoader):
             item = self.dl.do_item(int(i))
             if item is not None and collate_fastai(self.dl, [item])[1] is not None:
                 return self._refill(Rows(np.array([i]), step=step).take(np.zeros(width, np.int64), padding=width))
-        raise ValueError("The loader skipped every item of the epoch.")
+        raise ValueError(
+            "The loader skipped every item of the epoch. Check the transforms that raise `SkipItemException`."
+        )
 
 # %% ../../nbs/data/feeds.ipynb #d201ae54
 _BLOCK_STEPS = 64

@@ -124,8 +124,9 @@ def _check_usable(policy: Policy, identity: Identity) -> None:
             record.met = identity.fingerprint
     for hook in misfit_hooks(policy):
         warnings.warn(
-            f"`{name}.{hook}` does not take the arguments of SamplePolicy's hook of that name, or is called by the "
-            "policy's own planning. So it is taken for a helper, and not called as a hook.",
+            f"`{name}.{hook}` has the name of a SamplePolicy hook, but it takes other arguments, or the policy's own "
+            "hooks call it. So it is taken for a helper, and not called as a hook. If it is a helper, rename it. If "
+            "not, give it the hook's arguments, and do not call it yourself.",
             stacklevel=2,
         )
     for method, hook in misspelt_hooks(policy):

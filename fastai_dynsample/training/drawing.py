@@ -209,7 +209,8 @@ class Drawing:
                 drawn = sort_by(codes, drawn)
         if binding and not np.array_equal(counts, quotas.counts):
             raise ValueError(
-                f"Beside a policy that sets quotas or the epoch's size, `{name}` must draw `ctx.quotas.counts` samples "
-                f"of each class: {quotas.counts}, not {counts}. A `rate` is fitted to them for you."
+                f"Another policy sets the class counts or the epoch's size, so `{name}` must draw `ctx.quotas.counts` "
+                f"samples of each class: {quotas.counts}, not {counts}. Or define `rate` in its place, which is "
+                "scaled to those counts for you."
             )
         return drawn

@@ -72,7 +72,10 @@ def snapshot(
     policies = sorted(policies, key=sort_key)
     shared = record_of(policies[0]).shared
     if shared is None or any(record_of(policy).shared is not shared for policy in policies):
-        raise ValueError("There is no common state to save: these policies have not been through a fit together.")
+        raise ValueError(
+            "There is no common state to save: these policies have not been through a fit together. Train first, and "
+            "pass only the policies of one fit."
+        )
     store = store_of(shared.stats)
     fields = {_KEY_OF_FIELD.get(name, name): array for name, array in store.arrays.items()}
     arrays = {f"stats/{key}": array for key, array in fields.items()}

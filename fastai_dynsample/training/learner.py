@@ -100,7 +100,8 @@ class LearnerAdapter:
         learn, ranks = self.learn, ranks_of(self.learn)
         if not is_shared_by_fastai(learn, ranks):
             raise RuntimeError(
-                "To sample across ranks, train inside `learn.distrib_ctx()` rather than wrapping by hand."
+                "To sample across ranks, train inside `learn.distrib_ctx()`. Do not wrap the model or the loader for "
+                "distributed training by hand."
             )
 
         def read_data() -> None:

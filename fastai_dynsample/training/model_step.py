@@ -41,8 +41,8 @@ _NO_RECIPE = (
     "`labels`, so each row's loss is not known. Subclass SamplingTrainer, and give it in `sample_losses`."
 )
 _STRAYED = (
-    "The first batch had a usual loss, but later ones did not. So the losses and weights since then were wrong, and "
-    "the fit ends here. Subclass SamplingTrainer, and give each row's loss in `sample_losses`."
+    "The first batch's loss matched a known formula, but later ones did not. So the losses and weights since then "
+    "were wrong, and the fit ends here. Subclass SamplingTrainer, and give each row's loss in `sample_losses`."
 )
 _UNWEIGHED = (
     "The loss does not come from the rows of the output of `model(...)`, or the model works it out itself in a way "

@@ -167,7 +167,7 @@ class Passes:
                 self.expects_updates or self.has_set_epoch or self._was_a_look(last)
             ):
                 warnings.warn(
-                    f"It cannot be told whether the last pass over epoch {last.epoch.draft.epoch} trained, on every "
+                    f"The last loop over epoch {last.epoch.draft.epoch} gave no sign of whether it trained on every "
                     f"rank, or only looked at some batches. So that epoch starts again. {_REMEDY}",
                     stacklevel=2,
                 )
@@ -198,7 +198,7 @@ class Passes:
             run.end_epoch(as_planned=not run.has_reports)
         finally:  # A missing call may be why a policy failed
             for message in missed:
-                warnings.warn(f"An epoch ended with no {message}.", stacklevel=2)
+                warnings.warn(f"An epoch ended with no {message}. Call it at each batch.", stacklevel=2)
 
     def _missed_calls(self, current: Pass) -> list[str]:
         "The calls that the policies needed and the loop never made, each with what follows."

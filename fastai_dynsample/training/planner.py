@@ -117,7 +117,8 @@ class Planner:
             if self.n_epoch and not any(in_window(policy, epoch, self.n_epoch) for epoch in range(self.n_epoch)):
                 warnings.warn(
                     f"{type(policy).__name__} acts in no epoch of this fit: none of the {self.n_epoch} has "
-                    f"start={policy.start:g} <= epoch / n_epoch < end={policy.end:g}.",
+                    f"start={policy.start:g} <= epoch / n_epoch < end={policy.end:g}. Move `start` and `end` further "
+                    "apart, or train for more epochs.",
                     stacklevel=2,
                 )
 

@@ -296,7 +296,8 @@ class ResumableFit:
                 form = "epoch {}, on {} rank(s) with batches of {}"
                 raise ValueError(
                     f"{what} is from the middle of {form.format(*then)}, so it cannot go on in {form.format(*now)}. "
-                    "Finish that epoch as it was begun. One from an epoch's end suits any ranks and batch size."
+                    "Finish that epoch with the saved batch size and number of ranks. You can change both once a "
+                    "checkpoint is from an epoch's end."
                 )
         if (adapter := self.adapter) is not None:
             ranks.together(lambda: adapter.run.load(saved.sampling, saved.arrays, what))

@@ -31,7 +31,10 @@ class Shift:
     def plus(self, other: "Shift", hook: str) -> "Shift":
         "The sum of this and the `other`, which `hook` gave."
         if len(self.values) != len(other.values):
-            raise ValueError(f"`{hook}` gave {len(other.values)} numbers, and another policy gave {len(self.values)}.")
+            raise ValueError(
+                f"`{hook}` gave {len(other.values)} numbers, and another policy gave {len(self.values)}. Each must "
+                "give one for every class."
+            )
         return Shift(self.values + other.values, self.by_class and other.by_class, self.for_tags or other.for_tags)
 
     def for_outputs(self, count: int) -> Array:

@@ -101,7 +101,9 @@ def _sampler_of(loader: Any) -> tuple[Any, Any]:
             "Each process loads its own planned batches. Leave out `dispatch_batches` and `split_batches`."
         )
     if not getattr(loader, "in_order", True):
-        raise ValueError("A plan is an order of batches, so `dataloader_in_order` must be True.")
+        raise ValueError(
+            "The batches must train in the order that the policies chose, so `dataloader_in_order` must be True."
+        )
     batches = batches.batch_sampler if batches and is_a(batches, "BatchSamplerShard", package="accelerate") else batches
     sampler: Any = batches.sampler if type(batches) is tud.BatchSampler else batches
     is_plain = type(sampler) in (tud.RandomSampler, tud.SequentialSampler) or type(sampler).__name__ in (

@@ -58,7 +58,8 @@ def _warn_of_second_pass(passes: Iterator[int], parameter: Tensor) -> None:
     if next(passes) == 1:
         warnings.warn(
             "A callback runs a second backward pass in a step, as SAM and adversarial training do. The samples' "
-            "weights reach only the first. `learn.sample_idx` holds the batch's samples, if it is to weight its own.",
+            "weights reach only the first. To weight the second, the callback can find the batch's samples in "
+            "`learn.sample_idx`.",
             stacklevel=2,
         )
 
