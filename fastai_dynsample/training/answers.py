@@ -22,26 +22,26 @@ from fastai_dynsample.training.shift import Shift
 # %% ../../nbs/training/answers.ipynb #eb9509e6
 @dataclass(frozen=True, eq=False)
 class Quotas:
-    "How many draws each class gets in an epoch."
+    "How many samples an epoch draws from each class. A sample that is drawn twice counts twice."
 
-    classes: Classes | None  # From `ctx.groups` or `ctx.classes`. None stands for one class of all samples
+    classes: Classes | None  # From `ctx.groups` or `ctx.classes`. None puts all samples in one class
     counts: Array  # A whole number for each class, in the order of `classes.names`
-    most_visits: Array | None = None  # For each class, the most that a rate may draw one of its samples
+    most_visits: Array | None = None  # For each class, the most times that a `rate` hook may draw any one sample
     shuffle: bool = True  # False takes each class's samples in dataset order
-    spread: bool = True  # False leaves the draws class by class, for your `arrange_batches`
-    each_batch: bool = False  # True gives every full batch each class's share, rounded up or down
+    spread: bool = True  # True mixes the classes evenly. False leaves the samples class by class, for `arrange_batches`
+    each_batch: bool = False  # True keeps the proportions of `counts` in every full batch, rounded up or down
 
 # %% ../../nbs/training/answers.ipynb #27aa3e74
 @dataclass(frozen=True, eq=False)
 class Batches:
-    "An epoch's batches as flat arrays, which is fast for any number of them."
+    "An epoch's batches as flat arrays. `Batches([4, 0, 7, 2, 5], sizes=[3, 2])` is `[4, 0, 7]`, then `[2, 5]`."
 
     idx: Array  # The samples of all batches, end to end
     sizes: Array  # How many samples each batch has
-    bins: Array | None = None  # A whole number for each batch. Across ranks, the batches of a step share one
-    pad_to: Array | int = 0  # The fewest rows of a batch, or of each. A smaller one is padded
-    starts: Array | None = None  # Where each batch starts in `idx`, if they train in another order than they lie
-    equal_weights: bool = False  # True weighs each batch by its size, so that a sample counts the same in any
+    bins: Array | None = None  # A whole number for each batch. Ranks train on batches of the same bin at each step
+    pad_to: Array | int = 0  # Pad a smaller batch to this many rows: one number, or one for each batch
+    starts: Array | None = None  # Where each batch starts in `idx`. By default, where the one before it ends
+    equal_weights: bool = False  # True makes a sample weigh the same in a small batch as in a large one
 
 # %% ../../nbs/training/answers.ipynb #e3397e47
 def _counts(name: str, value: Any, n: int, each: str, least: int = 0) -> Array:

@@ -106,10 +106,10 @@ class Policy:
         "A boolean mask of the samples that may train in this epoch."
 
     def score_only(self, ctx: Context) -> Any:
-        "A boolean mask of the samples that are measured with weight 0, if they are drawn."
+        "A boolean mask. If a marked sample is drawn, its loss is recorded, but its weight is 0."
 
     def trust_labels(self, ctx: Context) -> Any:
-        "How far each sample's label is trusted, from 0 to 1. It scales the loss weight, and what its loss counts for."
+        "How far each sample's label is trusted, from 0 to 1. It multiplies the sample's loss weight."
 
     def resize_epoch(self, size: int, ctx: Context) -> int | None:
         "The number of samples for an epoch that would otherwise have `size`."
@@ -120,13 +120,13 @@ class Policy:
         return None
 
     def turns_taken(self, ctx: Context) -> Any:
-        "Each sample's turns so far. If no rate chooses, those with the fewest are drawn first."
+        "A whole number for each sample. The lowest are drawn first, unless `rate` or `draw_samples` chooses."
 
     def rate(self, ctx: Context) -> Any:
-        "Each sample's expected number of visits in this epoch."
+        "For each sample, how often it is drawn in this epoch on average. 2.5 means 2 or 3 times."
 
     def draw_samples(self, ctx: Context) -> Any:
-        "In place of `rate`: the drawn indices, or those and each sample's loss weight."
+        "In place of `rate`: the drawn indices, or a tuple of those and a loss weight for each sample of the dataset."
 
     def arrange(self, idx: Array, ctx: Context) -> Iterable[Any] | None:
         "The batches, as a sequence of index sequences, made from the drawn samples `idx`."
@@ -144,20 +144,20 @@ class Policy:
         "A number for each class, to add to its logit in the training loss."
 
     def check_first_batch(self, idx: Array, target: Array) -> None:
-        "Once a fit: refuse it if the first batch's target is not what the policy took it to be."
+        "At a fit's first batch: raise an error if `target` is not what the policy assumed."
 
     def measure_rows(self, pred: Any, yb: tuple[Any, ...], idx: Array) -> Tensor:
         "At each batch: a value for each row, which `update_state` finds in `ctx.visits.measured`."
         raise NotImplementedError
 
     def update_state(self, ctx: Context) -> None:
-        "After each trained epoch, whether or not the policy acted in it."
+        "After each trained epoch, even outside `start` and `end`: change the policy's state."
 
     def forget_relabelled(self, idx: Array) -> None:
-        "Before a fit on data in which these samples have a new label: drop what was learned under the old one."
+        "These samples' labels have been corrected: reset what the policy has learned about them."
 
     def pending_edits(self) -> Array | None:
-        "Changes made by hand on this rank, which `apply_edits` has not yet been given."
+        "The changes that the user has made on this rank, as with `PruneSamples.drop`, since the last `apply_edits`."
         return None
 
     def apply_edits(self, edits: list[Array]) -> None:

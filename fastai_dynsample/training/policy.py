@@ -51,9 +51,9 @@ class SamplePolicy(Policy, Callback):
     def __init__(
         self,
         *,
-        seed: int | None = None,  # Makes plans repeatable. Without one, they follow `set_seed`
-        start: float = 0.0,  # It acts in epochs where `start <= epoch / n_epoch < end`
-        end: float = 1.0,  # See `start`
+        seed: int | None = None,  # Makes its random choices repeatable. Without one, they follow `set_seed`
+        start: float = 0.0,  # The share of the fit after which it turns on: 0.3 of 10 epochs is from epoch 3
+        end: float = 1.0,  # The share of the fit after which it turns off: 0.8 of 10 epochs is up to epoch 7
     ) -> None:
         self.seed = None if seed is None else whole("seed", seed, 0)
         self.start, self.end = number("start", start, 0, 1), number("end", end, 0, 1)
