@@ -151,7 +151,7 @@ class SamplingTrainer(Trainer):
     def __init__(
         self,
         *args: Any,  # As for `Trainer`
-        policies: Any = (),  # A policy, or several
+        policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies
         **kwargs: Any,  # As for `Trainer`
     ) -> None:
         require_version("transformers>=5.10.1", 'Run `pip install "fastai_dynsample[transformers]"`.')
@@ -164,11 +164,11 @@ class SamplingTrainer(Trainer):
 
     @property
     def stats(self) -> SampleStats | None:
-        "What the policies have recorded, up to the last finished epoch."
+        "What training has shown about each sample, up to the last finished epoch. None before `train`."
         return None if self._fit is None else self._fit.run.stats
 
     def sample_losses(self, outputs: Any, inputs: Mapping[str, Any]) -> Tensor:
-        "Override it to give one loss for each row, if the loss is not one that is recognised."
+        "Override it to return one loss for each row, from the model's `outputs` and the batch's `inputs`."
         raise NotImplementedError
 
     # Setting up

@@ -80,10 +80,14 @@ class PlainLoop:
         self._needs_losses = bool(wish_for_losses(policies))
         listens = self._needs_losses or any(map(measures_rows, policies))
         if self._cannot_share and seed is None and all(policy.seed is None for policy in policies):
-            raise ValueError("Ranks given by hand must plan alike. Pass the same `seed` on every rank.")
+            raise ValueError(
+                "You passed `rank` and `world_size`, so the ranks cannot agree on an order by themselves. Pass the "
+                "same `seed` on every rank."
+            )
         if self._cannot_share and listens:
             raise ValueError(
-                "Ranks given by hand must share their losses. Pass `gather`, which joins a tensor from all ranks."
+                "You passed `rank` and `world_size`, and these policies need the losses of all ranks. Pass `gather`, "
+                "which joins a tensor from all ranks."
             )
         n_epoch = None if n_epoch is None else whole("n_epoch", n_epoch)
         seed = None if seed is None else whole("seed", seed, 0)
@@ -117,13 +121,13 @@ class PlainLoop:
 
     @property
     def stats(self) -> SampleStats:
-        "What has been recorded, up to the last finished epoch."
+        "What training has shown about each sample, up to the last finished epoch."
         self._passes.settle()
         return self._run.stats
 
     @property
     def epoch(self) -> int:
-        "The number of the epoch that is under way, or of the next. After `load_state_dict`, start the loop here."
+        "The number of the current epoch, or between epochs of the next. After `load_state_dict`, start the loop here."
         self._passes.settle()
         return int(vars(self).get("epoch", self._run.shared.next_epoch))
 
@@ -132,11 +136,11 @@ class PlainLoop:
         vars(self)["epoch"] = value  # A subclass may keep a count of its own, as torch's samplers do
 
     def set_epoch(self, epoch: int) -> None:
-        "Say which epoch comes next. That ends the one before, as far as it went. Call it on every rank, or on none."
+        "Say which epoch comes next. The one before ends with the batches taken so far. Call it on all ranks, or none."
         self._passes.set_epoch(whole("epoch", epoch, 0))
 
     def weights(self, idx: Any) -> Tensor:
-        "The batch's loss weights, for `(losses * weights).mean()`. They follow the losses to any device."
+        "A loss weight for each row of the batch `idx`. Train on `(losses * weights).mean()`."
         current = self._latest("weights")
         rows = self._rows(current, "weights", idx)
         assert rows.step is not None
@@ -151,20 +155,20 @@ class PlainLoop:
         return sent(weights, self._device or idx.device)
 
     def adjust(self, logits: Tensor) -> Tensor:
-        "`logits` for the training loss, with any shift that a policy's `shift_logits` asks for."
+        "`logits` as `AdjustLogits`, or another policy's `shift_logits`, shifts them. Compute the loss from these."
         shifted: Tensor = self._run.shifter(logits, self._latest("adjust").epoch.draft.logit_shift)
         self._passes.has_adjusted = True
         return shifted
 
     def update(
         self,
-        idx: Any,  # The batch's indices
-        losses: Any = None,  # One unweighted loss for each row
+        idx: Any,  # The `idx` that came with the batch
+        losses: Any = None,  # One loss for each row, before any weights, as from `reduction='none'`
         *,
-        pred: Any = None,  # The model's output, for `on_batch` and the audit of the labels
+        pred: Any = None,  # The model's output, for `SkipNoisy`, `label_issues`, `on_batch` and `measure_rows`
         yb: Any = None,  # The target, or a tuple of targets, to go with `pred`
     ) -> None:
-        "Report a batch. The epoch's last report ends the epoch, which is when ranks exchange their results."
+        "Tell the policies how a batch went. The call for the last batch ends the epoch, and waits for the other ranks."
         current, passes = self._latest("update"), self._passes
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
@@ -207,12 +211,12 @@ class PlainLoop:
         return result.reshape(bs).float()
 
     def state_dict(self) -> dict[str, Any]:
-        "The state so far, in mid-epoch too, as tensors and text that `torch.load` accepts with `weights_only`."
+        "The stats, the policies' state and the place in the epoch. `torch.load` accepts it with `weights_only=True`."
         self._passes.settle()
         if (step := self._passes.consumed()) is None:
             warnings.warn(
-                "Something reads ahead of the loop, so it cannot be told how far this epoch has got. This state goes "
-                "on from where the pass began. To go on from the next batch, call `update` at each batch.",
+                "Something reads ahead of the loop, which hides how many batches have trained. So this state leaves "
+                "them out, and a resume would repeat them. To go on from the next batch, call `update` at each batch.",
                 stacklevel=2,
             )
         self._run.step = self._latest("state_dict").first if step is None else step
@@ -223,7 +227,7 @@ class PlainLoop:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        "Go on from `state`, at the batch after the last that it counted. Unsuitable state changes nothing."
+        "Go on at the first batch after `state` was saved. If `state` does not fit, raise an error and change nothing."
         header = json.loads(state["header"]) if isinstance(state.get("header"), str) else None
         arrays = {name: as_array(value) for name, value in state.items() if name != "header"}
         self._run.load(header, arrays, "The `state` given", self._MAY_RESTART)

@@ -54,26 +54,28 @@ class PlanLoader(PlainLoop):
     def __init__(
         self,
         ds: Any,  # A map-style dataset
-        bs: int,  # The batch size of each rank
-        policies: Any = (),  # A policy, or several
+        bs: int,  # The batch size of each rank, or process
+        policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies
         *,
-        n_epoch: int | None = None,  # The length of the run. Needed by `start`, `end`, schedules and budgets
+        n_epoch: int | None = None,  # Epochs in the run. Needed for a policy's `start`, `end`, schedule or budget
         shuffle: bool = True,  # Shuffle each epoch?
-        drop_last: bool = False,  # Drop a short last step?
-        seed: int | None = None,  # Combined with the policies' seeds. Needed if ranks are given by hand
+        drop_last: bool = False,  # Drop the last batch if it is short?
+        seed: int | None = None,  # Makes the order repeatable, together with any policy's own `seed`
         device: Any = None,  # Where to put batches and weights. `idx` stays on the CPU
-        rank: int | None = None,  # From `torch.distributed` unless given
-        world_size: int | None = None,  # From `torch.distributed` unless given
-        shard: bool | None = None,  # Taken as by `PlanSampler`, but not needed: each rank always gets its own batches
+        rank: int | None = None,  # This process's number. By default, from `torch.distributed`
+        world_size: int | None = None,  # The number of processes. If you pass it, pass `rank` and `seed` too
+        shard: bool | None = None,  # Ignored, as each rank always gets its own batches. `PlanSampler` uses it
         fixed_shape: bool = False,  # Pad every batch to one size, since XLA compiles each shape
-        gather: Callable[[Tensor], Any] | None = None,  # Joins an int32 CPU tensor from all ranks, if given by hand
+        gather: Callable[[Tensor], Any] | None = None,  # If you pass `rank`: an all-gather for int32 CPU tensors
         **loader_kwargs: Any,  # For torch's `DataLoader`: `collate_fn`, `num_workers`, `pin_memory` and so on
     ) -> None:
         check_map_style(ds := ds.ds if isinstance(ds, IndexedDataset) else ds)
         for name in _NOT_TAKEN.keys() & loader_kwargs.keys():
             raise TypeError(f"PlanLoader takes no `{name}`. {_NOT_TAKEN[name]}")
         if not loader_kwargs.get("in_order", True):
-            raise ValueError("PlanLoader needs `in_order=True`, since a plan is an order of batches.")
+            raise ValueError(
+                "PlanLoader needs `in_order=True`, since batches must train in the order that was planned."
+            )
         self.dataset, self._device = ds, None if device is None else torch.device(device)
         self._feed = Feed(tud.DataLoader(ds, whole("bs", bs), **loader_kwargs), counts_rows=False)
         if seed is None and (generator := loader_kwargs.get("generator")) is not None:
@@ -86,7 +88,7 @@ class PlanLoader(PlainLoop):
         self._set_up(ds, policies, layout, ranks, by_hand=rank is not None, n_epoch=n_epoch, seed=seed)
 
     def __len__(self) -> int:
-        "The batches of the pass under way, or else of the next. Runs no collective."
+        "The number of batches in the current epoch, or between epochs in the next. One rank alone may call it."
         return self._passes.remaining(sees_the_loop=True)
 
     @property
@@ -101,7 +103,7 @@ class PlanLoader(PlainLoop):
 
     @property
     def position(self) -> float:
-        "The epochs before the current batch, for a schedule. It is 2.25 a quarter of the way through epoch 2."
+        "How many epochs are done, for a learning-rate schedule. A quarter of the way through epoch 2, it is 2.25."
         latest, run = self._passes.latest, self._run
         if latest is not None and not latest.left:
             return latest.number + (latest.first + latest.requests - 1) / latest.plan.steps

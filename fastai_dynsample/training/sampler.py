@@ -127,19 +127,19 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
 
     def __init__(
         self,
-        data: Any,  # A map-style dataset, or its length
-        bs: int,  # The batch size of each rank
-        policies: Any = (),  # A policy, or several
+        data: Any,  # A map-style dataset. Its length will do if no policy reads its labels or columns
+        bs: int,  # The batch size of each rank, or process
+        policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies
         *,
-        n_epoch: int | None = None,  # The length of the run. Needed by `start`, `end`, schedules and budgets
+        n_epoch: int | None = None,  # Epochs in the run. Needed for a policy's `start`, `end`, schedule or budget
         shuffle: bool = True,  # Shuffle each epoch?
-        drop_last: bool = False,  # Drop a short last step?
-        seed: int | None = None,  # Combined with the policies' seeds. Needed if ranks are given by hand
-        rank: int | None = None,  # From `torch.distributed` unless given
-        world_size: int | None = None,  # From `torch.distributed` unless given
-        shard: bool | None = None,  # False yields all ranks' batches in turn, for `accelerator.prepare` to deal out
+        drop_last: bool = False,  # Drop the last batch if it is short?
+        seed: int | None = None,  # Makes the order repeatable, together with any policy's own `seed`
+        rank: int | None = None,  # This process's number. By default, from `torch.distributed`
+        world_size: int | None = None,  # The number of processes. If you pass it, pass `rank` and `seed` too
+        shard: bool | None = None,  # For Accelerate: False if the loader goes through `prepare`, True if it does not
         fixed_shape: bool = False,  # Pad every batch to one size, since XLA compiles each shape
-        gather: Callable[[Tensor], Any] | None = None,  # Joins an int32 CPU tensor from all ranks, if given by hand
+        gather: Callable[[Tensor], Any] | None = None,  # If you pass `rank`: an all-gather for int32 CPU tensors
     ) -> None:
         if isinstance(data, Integral):
             data = whole("data", data)
@@ -161,7 +161,7 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
         return range(self._ranks.world) if self._shard is False else range(self._ranks.rank, self._ranks.rank + 1)
 
     def __len__(self) -> int:
-        "The batches of the pass under way, or else of the next. Runs no collective."
+        "The number of batches in the current epoch, or between epochs in the next. One rank alone may call it."
         return self._passes.remaining() * len(self._ranks_served)
 
     def __iter__(self) -> Iterator[list[int]]:
