@@ -112,7 +112,7 @@ class IndexedDL(DataLoader):
     def __init__(
         self,
         dl: Any,  # A map-style fastai or torch loader. Its transforms, types, workers and device are kept
-        batches: Iterable[Any] | None = None,  # Index sequences to load, in place of `dl`'s own order
+        batches: Iterable[Any] | None = None,  # The batches to load, such as `[[0, 1], [5]]`. By default, `dl`'s own
     ) -> None:
         if isinstance(dl, IndexedDL):
             dl, batches = dl.dl, dl.batches if batches is None else batches
@@ -124,7 +124,7 @@ class IndexedDL(DataLoader):
 
     @property
     def batches(self) -> list[Array] | None:
-        "The batches given, if any."
+        "The `batches` that it was made with, or None."
         return None if self._plan is None else [self._plan.batch(step)[0] for step in range(self._plan.steps)]
 
     def __len__(self) -> int:
@@ -151,7 +151,7 @@ class IndexedDL(DataLoader):
             return next(iter(self))
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> "IndexedDL":
-        "As `dl.new`. Given batches carry over, unless the dataset or the order changes."
+        "As `dl.new`. It keeps `batches`, unless you pass `dataset`, `bs`, `shuffle`, `drop_last`, `get_idxs` or `n`."
         reordered = dataset is not None or {"bs", "shuffle", "drop_last", "get_idxs", "n"} & set(kwargs)
         batches = kwargs.pop("batches", None if reordered else self.batches)
         if isinstance(self.dl, DataLoader):

@@ -291,9 +291,9 @@ class UnreducedLoss(nn.Module):
 
     def __init__(
         self,
-        loss_func: Callable[..., Any],  # Any loss. Its `activation`, `decodes`, `y_int` and `reduction` show through
-        per_sample: Callable[..., Any] | None = None,  # `per_sample(pred, *yb)` gives losses that cannot be inferred
-        logits: Callable[[Any], Any] | None = None,  # `logits(pred)` gives the scores in a tuple or dict output
+        loss_func: Callable[..., Any],  # Any loss. fastai still finds its `activation`, `decodes` and other attributes
+        per_sample: Callable[..., Any] | None = None,  # `per_sample(pred, *yb)` returns one loss for each sample
+        logits: Callable[[Any], Any] | None = None,  # `logits(pred)` picks the logits out of a tuple or dict output
     ) -> None:
         super().__init__()
         if not callable(loss_func) or isinstance(loss_func, type):

@@ -19,14 +19,14 @@ from fastai_dynsample.training.step import unmix_loss
 
 # %% ../../nbs/training/checkpoint.ipynb #44b592e9
 class Checkpoint(Resumer):
-    "Saves all that a fit needs to go on, and goes on from that file if it exists."
+    "Saves a fit to one file as it trains. If that file already exists, the fit resumes from it."
 
     order = 1000  # Last, so that it saves what every other callback has done
 
     def __init__(
         self,
         fname: str | os.PathLike[str],  # The file, relative to `learn.path` unless absolute
-        every: int | None = None,  # Also save after every so many training batches
+        every: int | None = None,  # Also save after every so many training batches. None saves only after each epoch
     ) -> None:
         self.fname, self.every = Path(fname), None if every is None else whole("every", every)
         self._fit: ResumableFit | None = None  # The one that is under way

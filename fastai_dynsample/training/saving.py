@@ -45,7 +45,7 @@ def _check_against_known_data(policy: Policy, loaded: SamplingState, what: str) 
 # %% ../../nbs/training/saving.ipynb #ca613771
 def save_sampling(
     cbs: Any,  # A policy, or a list of callbacks that holds the policies of one fit
-    path: str | os.PathLike[str],  # The file, exactly. Its folder is made if need be
+    path: str | os.PathLike[str],  # The file. No suffix is added, and its folder is made if need be
 ) -> None:
     "Write the state of `cbs`. The file is replaced in one step, so a crash leaves the previous one whole."
     contents = snapshot(_policies_among(cbs))
@@ -54,10 +54,10 @@ def save_sampling(
 
 
 def load_sampling(
-    cbs: Any,  # Policies of the same kinds as were saved, fresh or used
+    cbs: Any,  # A policy or a list of them, of the same classes as were saved. They may have trained before
     path: str | os.PathLike[str],  # A file from `save_sampling` or `SaveSampling`
 ) -> None:
-    "Give `cbs` the state in `path`. A file that does not suit them raises an error and changes nothing."
+    "Load the state in `path` into `cbs`. If it is from other policies or data, raise an error and change nothing."
     policies, path = _policies_among(cbs), Path(path)
     if not path.exists():
         raise FileNotFoundError(
