@@ -2,6 +2,14 @@
 
 __version__ = "0.1.0"
 
+import warnings as _warnings
+
+import fastai.torch_core as _  # First, since `catch_warnings` would undo the filters that its libraries set
+
+with _warnings.catch_warnings():  # Torch warns of how fastai defines its layers, which a user cannot change
+    _warnings.filterwarnings("ignore", "`torch.jit.script`")
+    import fastai.layers as _  # noqa: F401
+
 from .core.stats import SampleStats
 from .data.loader import IndexedDL
 from .data.loss import UnreducedLoss

@@ -13,8 +13,8 @@ import fastai_dynsample
 
 PACKAGE = ROOT / "fastai_dynsample"
 EXTRAS = {"lightning": "Sampling", "transformers": "SamplingTrainer"}  # Each has a module of its name
-LAYERS = {"core": 0, "data": 1, "training": 2, "policies": 3, "transforms": 3, "report": 4, "digits": 4, "demo": 5}
-LAYERS |= dict.fromkeys(EXTRAS, 5)
+LAYERS = {"core": 0, "data": 1, "training": 2, "policies": 3, "transforms": 3, "report": 4, "digits": 4}
+LAYERS |= dict.fromkeys(["demo", "demo_tasks", *EXTRAS], 5)
 
 
 def test_imports_point_down_and_the_core_is_plain_numpy():
@@ -63,6 +63,11 @@ for name in "vision.all", "text.all", "tabular.all", "collab", "distributed":
 print(json.dumps([same, sorted(set(theirs) & set(fastai_dynsample.__all__))]))
 """
     assert json.loads(run_python("-c", script).stdout) == [True, []]
+
+
+def test_importing_warns_of_nothing_and_hides_no_later_warning():
+    done = run_python("-c", "import fastai_dynsample, warnings; print('jit' in str([f[1] for f in warnings.filters]))")
+    assert (done.stdout, done.stderr) == ("False\n", "")
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
