@@ -12,13 +12,14 @@ from fastai_dynsample import SampleByLoss, SamplePolicy, SkipEasy
 from .data import Data, fashion, flights
 from .public_data import banking, cifar
 from .runs import Result, Run
-from .training import LR, gathering, learner, train
+from .training import LR, gathering, learner, stock_vision_learner, train
 
 HEADS: dict[str, Callable[[], Data]] = {
     "Banking77": banking,
     "CIFAR-10, ResNet-18": partial(cifar, "clean", model="resnet18"),
     "CIFAR-10, DINOv2": partial(cifar, "clean"),
 }
+FINE_TUNES = {"fine_tune": (1500, 2000), "vision_learner": (8000, 4000)}  # Their training and test rows
 TUNED = 64, 1.5  # The batch size and factor on the learning rate that both SkipEasy and fewer epochs did best with
 
 
@@ -45,9 +46,10 @@ def task_data(task: str, seed: int, quick: bool) -> tuple[Data, int]:
     """A task's data, and the epochs of full training."""
     if task in HEADS:
         return HEADS[task](), 5
-    if task == "fine_tune":
-        data = fashion().rows(np.random.default_rng(seed).permutation(60_000)[:1500])
-        return Data(data.train, tuple(t[:2000] for t in data.test)), 4
+    if task in FINE_TUNES:
+        train_rows, test_rows = FINE_TUNES[task]
+        data = fashion().rows(np.random.default_rng(seed).permutation(60_000)[:train_rows])
+        return Data(data.train, tuple(t[:test_rows] for t in data.test)), 4
     name = task.removesuffix("_short").removesuffix("_tuned")
     epochs = 3 if quick else 4 if task.endswith("_short") else 12
     return fashion(quick) if name == "fashion" else flights(name), epochs
@@ -58,13 +60,15 @@ def run(task: str, method: str, budget: Any, seed: int, quick: bool) -> Result:
     """Under a `budget` of 'auto', a baseline gets the passes that SkipEasy chose with the same seed."""
     data, epochs = task_data(task, seed, quick)
     if budget == "auto" and method != "SkipEasy":
-        budget = run(task, "SkipEasy", budget, seed, quick)["passes"] / (epochs + (task == "fine_tune"))
+        budget = run(task, "SkipEasy", budget, seed, quick)["passes"] / (epochs + (task in FINE_TUNES))
     bs, factor = TUNED if task.endswith("_tuned") else (None, 1)
     options: dict[str, Any] = {"pretrained": task == "fine_tune", "bs": bs}
     if method == "random subsets":
         options |= {"loader": gathering(PartialDL), "partial_n": round(budget * len(data.y))}
     cbs = [POLICIES[method](budget)] if method in POLICIES else []
     epochs = round(epochs * budget) if method == "fewer epochs" else epochs
+    if task == "vision_learner":  # With the default rates of `fine_tune`
+        return train(stock_vision_learner(data, seed), epochs, cbs, fine_tune=True, lr=2e-3, lr_mult=100)
     return train(learner(data, seed, **options), epochs, cbs, task == "fine_tune", lr=factor * LR)
 
 
@@ -76,9 +80,8 @@ def runs(quick: bool) -> Iterator[Run]:
     tasks = {"fashion": [*every, *((method, 1 / 3) for method in equal)]}
     if not quick:
         tasks |= {"fashion_tuned": [("full", 1.0), ("SkipEasy", 1 / 3), ("fewer epochs", 1 / 3)], "fashion_short": auto}
-        tasks |= {"late": every, "air_time": every, "late_short": basic, "fine_tune": basic} | dict.fromkeys(
-            HEADS, auto
-        )
+        tasks |= {"late": every, "air_time": every, "late_short": basic, "fine_tune": basic}
+        tasks |= {"vision_learner": [*auto[:2], ("fewer epochs", "auto")]} | dict.fromkeys(HEADS, auto)
     for task, methods in tasks.items():
         for seed in range(1 if quick else 10 if task in HEADS else 5 if "fashion" in task else 3):
             for method, budget in methods:

@@ -120,6 +120,14 @@ def learner(
     return quiet(learn)
 
 
+def stock_vision_learner(data: Data, seed: int) -> Any:
+    """`vision_learner` with torchvision's ResNet-18, and with fastai's default head and batch size."""
+    from fastai.vision.all import resnet18, vision_learner
+
+    dls, loss_func = learner(data, seed, bs=64).dls, CrossEntropyLossFlat()
+    return quiet(vision_learner(dls, resnet18, normalize=False, n_in=1, n_out=10, loss_func=loss_func))
+
+
 class CountRows(Callback):
     run_valid, rows = False, 0
 
@@ -139,11 +147,12 @@ def train(
     fine_tune: bool = False,
     score: Callable[[Tensor, Tensor], Result] | None = None,
     lr: float = LR,
+    lr_mult: float = 10,
 ) -> Result:
     """Fit, validating after each epoch as a user would. The time is that of the whole call."""
     count, wall, cpu = CountRows(), time.perf_counter(), time.process_time()
     if fine_tune:
-        learn.fine_tune(epochs, lr, lr_mult=10, cbs=[*cbs, count])
+        learn.fine_tune(epochs, lr, lr_mult=lr_mult, cbs=[*cbs, count])
     else:
         learn.fit_one_cycle(epochs, lr, cbs=[*cbs, count])
     result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
