@@ -9,7 +9,7 @@ WORKERS ?= 2
 # Python must then be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
+.PHONY: demo tutorial test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
 demo: $(VENV)/.base
 	$(RUN) python -m fastai_dynsample.demo
@@ -41,6 +41,11 @@ export: $(VENV)/.dev
 outputs: export
 	$(RUN) $(ONE_THREAD) nbdev_test --save --n-workers $(WORKERS)
 	$(RUN) nbdev-clean
+
+tutorial: $(VENV)/.dev
+	$(RUN) $(ONE_THREAD) nbdev_test nbs/tutorial.ipynb --flags notest --save --cell-timeout 0
+	$(RUN) nbdev-clean
+	$(RUN) python tools/readme.py
 
 docs: $(VENV)/.dev
 	$(RUN) tools/with_quarto.sh nbdev-docs --n-workers $(WORKERS)

@@ -1,125 +1,79 @@
+# The notebooks that are not listed are internal. They have pages, but no place in the sidebar or the search.
 website:
   sidebar:
-    collapse-level: 1
+    collapse-level: 2
     contents:
-      - index.ipynb
-      - how_it_works.ipynb
-      - benchmarks.ipynb
-      - coming_from.ipynb
+      - text: Overview
+        href: index.ipynb
+      - tutorial.ipynb
+      - choose.ipynb
       - section: How to
         contents:
+          - howto/wrong_labels.ipynb
+          - howto/train_faster.ipynb
+          - howto/imbalance.ipynb
+          - howto/sites.ipynb
+          - howto/sources.ipynb
+          - howto/worst_group.ipynb
           - howto/sample_by_loss.ipynb
           - howto/drop_samples.ipynb
           - howto/metric_learning.ipynb
           - howto/bins.ipynb
-          - howto/imbalance.ipynb
-          - howto/sites.ipynb
-          - howto/sources.ipynb
-          - howto/train_faster.ipynb
-          - howto/wrong_labels.ipynb
-          - howto/lightning.ipynb
+          - howto/resume.ipynb
+          - howto/several_devices.ipynb
           - howto/hugging_face.ipynb
+          - howto/lightning.ipynb
+          - coming_from.ipynb
           - howto/own_policy.ipynb
-          - howto/worst_group.ipynb
       - section: Reference
         contents:
           - reference.ipynb
-          - policies/track.ipynb
-          - policies/by_loss.ipynb
-          - policies/easy.ipynb
-          - policies/noisy.ipynb
-          - policies/weight.ipynb
-          - policies/prune.ipynb
-          - policies/balance.ipynb
-          - policies/adjust.ipynb
-          - policies/together.ipynb
-          - policies/size.ipynb
-          - policies/cycle.ipynb
-          - policies/bins.ipynb
-          - policies/length.ipynb
-          - training/policy.ipynb
-          - training/answers.ipynb
-          - core/stats.ipynb
-          - data/loader.ipynb
-          - data/loss.ipynb
-          - training/plan_loader.ipynb
-          - training/sampler.ipynb
-          - lightning.ipynb
-          - transformers.ipynb
-          - training/checkpoint.ipynb
-          - training/saving.ipynb
-          - report/audit.ipynb
-          - report/fix.ipynb
-          - report/plots.ipynb
-          - report/show.ipynb
-          - transforms.ipynb
-          - digits.ipynb
-          - demo.ipynb
-      - section: Internals
+          - values.ipynb
+          - section: Policies
+            contents:
+              - policies/adjust.ipynb
+              - policies/balance.ipynb
+              - policies/bins.ipynb
+              - policies/length.ipynb
+              - policies/cycle.ipynb
+              - policies/size.ipynb
+              - policies/together.ipynb
+              - policies/prune.ipynb
+              - policies/by_loss.ipynb
+              - policies/easy.ipynb
+              - policies/noisy.ipynb
+              - policies/track.ipynb
+              - policies/weight.ipynb
+          - section: Labels, stats and plots
+            contents:
+              - report/audit.ipynb
+              - report/fix.ipynb
+              - report/show.ipynb
+              - report/plots.ipynb
+              - core/stats.ipynb
+          - section: Saving
+            contents:
+              - training/checkpoint.ipynb
+              - training/saving.ipynb
+          - section: Other trainers
+            contents:
+              - training/plan_loader.ipynb
+              - training/sampler.ipynb
+              - lightning.ipynb
+              - transformers.ipynb
+          - section: Building your own
+            contents:
+              - training/policy.ipynb
+              - training/answers.ipynb
+              - transforms.ipynb
+              - data/loader.ipynb
+              - data/loss.ipynb
+      - section: How it works
         contents:
-          - core/checks.ipynb
-          - core/order.ipynb
-          - core/plan.ipynb
-          - core/draws.ipynb
-          - core/quotas.ipynb
-          - core/cells.ipynb
-          - core/priors.ipynb
-          - core/groups.ipynb
-          - core/lengths.ipynb
-          - core/budget.ipynb
-          - core/arrange.ipynb
-          - core/labels.ipynb
-          - core/noise.ipynb
-          - core/trust.ipynb
-          - core/doubts.ipynb
-          - core/extremes.ipynb
-          - data/source.ipynb
-          - data/batches.ipynb
-          - data/devices.ipynb
-          - data/trials.ipynb
-          - data/collate.ipynb
-          - data/feeds.ipynb
-          - data/values.ipynb
-          - data/targets.ipynb
-          - data/catalog.ipynb
-          - data/likeness.ipynb
-          - data/identity.ipynb
-          - data/scores.ipynb
-          - data/tasks.ipynb
-          - data/loss_facts.ipynb
-          - training/hooks.ipynb
-          - training/context.ipynb
-          - training/state.ipynb
-          - training/binding.ipynb
-          - training/drawing.ipynb
-          - training/shift.ipynb
-          - training/planner.ipynb
-          - training/ledger.ipynb
-          - training/ranks.ipynb
-          - training/run.ipynb
-          - training/learner.ipynb
-          - training/loaders.ipynb
-          - training/graphs.ipynb
-          - training/outputs.ipynb
-          - training/weighing.ipynb
-          - training/step.ipynb
-          - training/column.ipynb
-          - training/loop.ipynb
-          - training/passes.ipynb
-          - training/prefetch.ipynb
-          - training/pace.ipynb
-          - training/trainer_data.ipynb
-          - training/row_losses.ipynb
-          - training/model_step.ipynb
-          - training/packing.ipynb
-          - training/files.ipynb
-          - training/formats.ipynb
-          - training/legacy.ipynb
-          - training/resume.ipynb
-          - training/learner_state.ipynb
-          - training/checkpoint_file.ipynb
-          - policies/turns.ipynb
-          - report/findings.ipynb
-          - report/predict.ipynb
-          - report/source_rows.ipynb
-          - report/label_columns.ipynb
+          - how_it_works.ipynb
+          - combining.ipynb
+          - works_with.ipynb
+      - section: Benchmarks
+        contents:
+          - benchmarks.ipynb
+          - demo.ipynb

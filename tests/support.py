@@ -1,6 +1,5 @@
 """Small data whose rows name themselves, and the policies that the shared suites run over."""
 
-import json
 import os
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from fastai.callback.all import Callback, ProgressCallback
 from fastai.data.all import Categorize, DataLoaders, Datasets, SkipItemException, TfmdDL, set_seed
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
+from manual import shown_cells
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
@@ -179,8 +179,7 @@ class Alternate(dyn.SamplePolicy):
 
 def manual_source(name):
     """The class `name`, as the manual's page on writing a policy has it."""
-    cells = json.loads((ROOT / "nbs/howto/own_policy.ipynb").read_text(encoding="utf-8"))["cells"]
-    (source,) = (text for cell in cells if (text := "".join(cell["source"])).startswith(f"class {name}("))
+    (source,) = (cell for cell in shown_cells("howto/own_policy") if cell.startswith(f"class {name}("))
     return source.split("\n\n\n")[0]
 
 

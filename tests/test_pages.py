@@ -34,6 +34,9 @@ def test_every_link_has_its_file_and_heading():
     assert checked > 100
 
 
-def test_the_sidebar_lists_each_page_once():
-    listed = re.findall(r"[\w/]+\.ipynb", (NBS / "sidebar.yml").read_text())
-    assert sorted(NBS / name for name in listed) == sorted(PAGES)
+def test_each_page_is_in_the_sidebar_once_or_is_marked_as_internal():
+    listed = [NBS / name for name in re.findall(r"[\w/]+\.ipynb", (NBS / "sidebar.yml").read_text())]
+    assert sorted(listed) == sorted(path for path, text in PAGES.items() if "- search: false" not in text)
+    for name in dyn.__all__:
+        module = getattr(dyn, name).__module__.split(".")[1:]
+        assert NBS.joinpath(*module).with_suffix(".ipynb") in listed, name

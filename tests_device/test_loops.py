@@ -1,14 +1,14 @@
 """Plain loops, as people write them for a GPU."""
 
 import copy
-import json
 import pickle
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, tensors
+from manual import shown_cells
+from support import tensors
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import fastai_dynsample as dyn
@@ -19,8 +19,7 @@ DATA = TensorDataset(X, Y)
 
 @pytest.mark.parametrize("page", ["plan_loader", "sampler"])
 def test_the_manuals_loop_runs_as_printed(page, device):
-    cells = json.loads((ROOT / f"nbs/training/{page}.ipynb").read_text(encoding="utf-8"))["cells"]
-    (source,) = (text for cell in cells if ".backward()" in (text := "".join(cell["source"])))
+    (source,) = (cell for cell in shown_cells(f"training/{page}") if ".backward()" in cell)
     choice = '"cuda" if torch.cuda.is_available() else "cpu"'
     assert choice in source
     scope = {**vars(dyn), "torch": torch, "F": F, "tud": torch.utils.data, "test_eq": np.testing.assert_equal}

@@ -1,7 +1,5 @@
 """Real runs on torch-xla's CPU backend. `make test-xla` makes the environment."""
 
-import json
-import re
 
 import numpy as np
 import pytest
@@ -11,7 +9,8 @@ import torch_xla
 from fastai.callback.all import Callback
 from fastai.data.all import DataLoaders, TfmdDL
 from fastai.optimizer import SGD
-from support import ROOT, Net, make_learner, tensors
+from manual import listings, shown_cells
+from support import Net, make_learner, tensors
 from torch.utils.data import DataLoader, TensorDataset
 from torch_xla.debug import metrics
 
@@ -98,13 +97,16 @@ def test_callbacks_under_a_learner():
 
 
 def test_the_manuals_recipe_trains_on_all_the_data_of_one_chip():
-    cells = json.loads((ROOT / "nbs/training/plan_loader.ipynb").read_text(encoding="utf-8"))["cells"]
-    (recipe,) = re.findall(
-        r"```python\n(.*?)```", "".join(line for cell in cells for line in cell["source"]), re.DOTALL
-    )
+    (recipe,) = listings("training/plan_loader")
     exec(recipe, scope := {"PlanLoader": dyn.PlanLoader, "ds": DATA, "policies": [dyn.TrackSamples()]})
     loader = scope["loader"]
     for idx, x, _ in loader:
         loader.update(idx.to(x.device), x[:, 0] * loader.weights(idx).sign())
         torch_xla.sync()
     assert loader.stats.loss.tolist() == list(range(len(DATA)))
+
+
+def test_the_how_tos_loop_learns():
+    exec("\n".join([*shown_cells("howto/several_devices"), listings("howto/several_devices")[1]]), scope := {})
+    model, (x, y) = scope["model"].cpu(), scope["train"].tensors
+    assert (model(x).argmax(1) == y).float().mean() > 0.8

@@ -9,6 +9,7 @@ cd "$work"
 for source in dist/*.whl dist/*.tar.gz "git+file://$repo"; do
   python -m venv --clear env
   env/bin/pip install -q --no-compile "$source"
-  env/bin/python -m fastai_dynsample.demo > demo.txt
-  echo "$source: $(grep 'were planted' demo.txt)"
+  env/bin/python -m fastai_dynsample.demo > demo.txt 2>&1 || { cat demo.txt; exit 1; }
+  if grep Warning demo.txt; then exit 1; fi
+  echo "$source: $(grep SkipEasy demo.txt)"
 done

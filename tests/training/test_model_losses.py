@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from hugging_face import ANSWERS, ENDS, LR, TASKS, TOKENIZER, N, Task, bert, by_hand, class_terms, texts, weights_of
+from hugging_face import ANSWERS, LR, TASKS, TOKENIZER, N, Task, bert, by_hand, class_terms, texts, weights_of
+from manual import listings
 
 import fastai_dynsample as dyn
 from fastai_dynsample.transformers import SamplingTrainer
@@ -92,17 +93,11 @@ def test_an_unknown_loss_is_weighed_but_its_rows_must_be_given():
     assert trainer.state.global_step == 0
 
 
-class Answers(SamplingTrainer):
-    def sample_losses(self, outputs, inputs):
-        return (
-            sum(F.cross_entropy(outputs[f"{e}_logits"], inputs[f"{e}_positions"], reduction="none") for e in ENDS) / 2
-        )
-
-
 def test_question_answering_works_through_sample_losses_and_is_refused_without():
     """Its softmax is over the positions, padding included, so the rows here have one length."""
     data = ANSWERS.dataset().map(lambda row: {"input_ids": row["input_ids"][:3]})
-    assert_as_by_hand(ANSWERS, data=data, kind=Answers)
+    exec(*listings("transformers"), manual := {"SamplingTrainer": SamplingTrainer, "F": F})
+    assert_as_by_hand(ANSWERS, data=data, kind=manual["AnswerTrainer"])
     for policy in dyn.WeightSamples(WEIGHTS), dyn.SkipEasy():
         with pytest.raises(ValueError, match="sample_losses"):
             ANSWERS.trainer(policy).train()

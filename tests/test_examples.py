@@ -1,0 +1,78 @@
+"""The examples that need a download or several processes, run as printed on a few digits and an untrained ResNet."""
+
+import struct
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from fastai.learner import load_learner
+from manual import listings, shown_cells
+from PIL import Image
+from sklearn.datasets import load_digits
+from support import run_ranks
+from torchvision.models import ResNet18_Weights, resnet18
+
+DIGITS = load_digits()
+PIXELS, LABELS = np.uint8(15 * DIGITS.images[:160]), np.uint8(DIGITS.target[:160])
+
+
+@pytest.fixture(autouse=True)
+def _no_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr("fastai.data.core.defaults.cpus", 0)  # Workers would take most of the time
+    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    torch.save(resnet18().state_dict(), folder / Path(ResNet18_Weights.DEFAULT.url).name)
+    yield
+    plt.close("all")
+
+
+def write_folder(name, count=80):
+    for i in range(count):
+        Path(name, str(LABELS[i])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS[i]).save(f"{name}/{LABELS[i]}/{i}.png")
+
+
+def run(*sources):
+    exec("\n".join(sources), scope := {})
+    return scope
+
+
+def test_the_first_example():
+    write_folder("fashion")
+    (example,) = listings("index")
+    assert run(example)["track"].stats.seen.tolist() == [5] * 64
+    tutorial = "\n".join(shown_cells("tutorial"))  # It made the picture, so it must do the same
+    assert all(line.split("  #")[0] in tutorial for line in example.splitlines() if "import" not in line)
+
+
+def test_the_tutorial():
+    (raw := Path("FashionMNIST/raw")).mkdir(parents=True)
+    for split in "train", "t10k":
+        for name, array in ("images-idx3", PIXELS), ("labels-idx1", LABELS):
+            header = struct.pack(f">{array.ndim + 1}i", 0x800 + array.ndim, *array.shape)
+            (raw / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
+    scope = run(*shown_cells("tutorial"))
+    assert (len(scope["issues"]), len(scope["fixed"]), scope["easy"].stats.n) == (128, 160 - 50, 128 - 50)
+
+
+def test_the_script_that_resumes():
+    write_folder("images")
+    first, second = (run(*listings("howto/resume"))["learn"].model.state_dict() for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert len(load_learner("images/export.pkl").dls.vocab) == 10
+
+
+WITHOUT_CUDA = """
+import fastai.distributed, support, torch
+fastai.distributed.DistributedDL._broadcast = support.broadcast_on_cpu
+torch.nn.SyncBatchNorm.convert_sync_batchnorm = lambda model: model
+"""
+
+
+def test_the_script_for_several_processes():
+    write_folder("images", 160)
+    report = "\nprint('trained', learn.recorder.values[-1][0] > 0, len(learn.recorder.losses), end='.')"
+    Path("train.py").write_text(WITHOUT_CUDA + listings("howto/several_devices")[0] + report)
+    assert run_ranks(2, "train.py", forked=True).stdout.count("trained True 2.") == 2  # One process takes 4 steps
