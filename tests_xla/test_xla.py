@@ -1,6 +1,5 @@
 """Real runs on torch-xla's CPU backend. `make test-xla` makes the environment."""
 
-
 import numpy as np
 import pytest
 import torch
