@@ -7,12 +7,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from fastai.learner import load_learner
+from fastai.vision.all import Callback, ImageDataLoaders, Learner, load_learner
 from manual import listings, shown_cells
 from PIL import Image
 from sklearn.datasets import load_digits
 from support import run_ranks
 from torchvision.models import ResNet18_Weights, resnet18
+
+from fastai_dynsample import BatchByBin
 
 DIGITS = load_digits()
 PIXELS, LABELS = np.uint8(15 * DIGITS.images[:160]), np.uint8(DIGITS.target[:160])
@@ -40,9 +42,9 @@ def run(*sources):
 
 
 def test_the_first_example():
-    write_folder("fashion")
+    write_folder("fashion", 160)
     (example,) = listings("index")
-    assert run(example)["track"].stats.seen.tolist() == [5] * 64
+    assert run(example)["track"].stats.seen.sum() == 5 * 128  # Each epoch has one whole batch
     tutorial = "\n".join(shown_cells("tutorial"))  # It made the picture, so it must do the same
     assert all(line.split("  #")[0] in tutorial for line in example.splitlines() if "import" not in line)
 
@@ -54,7 +56,16 @@ def test_the_tutorial():
             header = struct.pack(f">{array.ndim + 1}i", 0x800 + array.ndim, *array.shape)
             (raw / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
     scope = run(*shown_cells("tutorial"))
-    assert (len(scope["issues"]), len(scope["fixed"]), scope["easy"].stats.n) == (128, 160 - 50, 128 - 50)
+    assert (len(scope["issues"]), len(scope["fixed"]), len(scope["clean_dls"].train_ds)) == (144, 160 - 50, 144 - 50)
+
+
+def test_a_function_of_the_file_name_gives_the_bins():
+    write_folder("images")
+    dls, batches = ImageDataLoaders.from_folder("images", valid_pct=0.2, seed=0, bs=8), []
+    note = Callback(before_backward=lambda cb: batches.append(set(cb.learn.y.tolist())))
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 64, 10))
+    Learner(dls, model).fit(1, cbs=[BatchByBin(lambda file: file.parent.name), note])
+    assert len(batches) >= 5 and all(len(labels) == 1 for labels in batches)
 
 
 def test_the_script_that_resumes():
