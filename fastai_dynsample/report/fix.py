@@ -8,59 +8,21 @@ __all__ = ['fix_labels']
 # %% ../../nbs/report/fix.ipynb #d53da79e
 import ast
 import math
+import textwrap
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.core.checks import Array, as_array
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.report.findings import tag_names, tag_sets
 from fastai_dynsample.report.label_columns import LabelColumns, alike
+from fastai_dynsample.report.review import by_idx, chosen
 from fastai_dynsample.report.source_rows import places_in, source_rows, split_rows
 
 # %% ../../nbs/report/fix.ipynb #6d7fc8c3
-def _by_idx(issues: Any) -> pd.DataFrame:
-    "`issues` with its `idx` as the index, which it is not after `read_csv`."
-    if not isinstance(issues, pd.DataFrame):
-        raise TypeError(f"`issues` must be the table that `label_issues` gave, got a {type(issues).__name__}.")
-    issues = issues.dropna(how="all")
-    issues = issues.set_index("idx") if "idx" in issues.columns else issues
-    absent = [name for name in ("item", "label", "suggested") if name not in issues.columns]
-    if absent or issues.index.name != "idx":
-        raise ValueError(
-            f"`issues` has no {(absent or ['idx'])[0]!r} among its columns, {list(issues.columns)}. Keep the index and "
-            "the columns that `label_issues` gave. If a spreadsheet saved the file, check `sep` in `read_csv`."
-        )
-    idx = pd.to_numeric(issues.index, errors="coerce")
-    if (bad := idx.isna() | (idx % 1 != 0) | (idx < 0) | idx.duplicated()).any():
-        raise ValueError(f"Each `idx` of `issues` must be a whole number that occurs once, got {issues.index[bad][0]}.")
-    return issues.set_axis(idx.astype(np.int64))
-
-
-def _chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
-    "The distinct `idx` that `value` lists, or marks with True."
-    if isinstance(value, pd.DataFrame):
-        value = value.dropna(how="all")["idx"] if "idx" in value.columns else value.index
-    if getattr(value, "name", None) == "item" or (isinstance(value, pd.Index) and value.name != "idx" and len(value)):
-        raise ValueError(
-            f"`{name}` is an `item` column or an index that is not `idx`. Pass the rows of `issues` themselves."
-        )
-    given = as_array(list(value) if isinstance(value, set | frozenset) else value).reshape(-1)
-    if pd.api.types.infer_dtype(given) == "boolean":
-        if not (isinstance(value, pd.Series) and value.index.name == "idx"):
-            raise TypeError(f"`{name}` is a mask with no `idx`. Pass the `idx` values, or the rows: `issues[mask]`.")
-        given = value.index[value.eq(True).fillna(False).to_numpy(bool)].to_numpy()
-    idx = pd.to_numeric(pd.Series(given, dtype=object), errors="coerce")
-    if not (known := idx.isin(issues.index).to_numpy()).all():
-        raise ValueError(
-            f"`{name}` holds {given[~known].tolist()[0]!r}, which is not an `idx` of `issues`. Use the table's index, "
-            "not its `item` column."
-        )
-    return np.unique(idx.to_numpy(np.int64))
-
-
 def _shown_as(catalog: Catalog, label: Any) -> list[Any]:
     "The ways in which an audit may show this stored label: as it is, as tags, or as the class of a soft target."
     if not isinstance(label, tuple):
@@ -112,7 +74,8 @@ def _class_named(value: Any, vocab: list[Any], idx: int) -> Any:
             "with `read_csv(..., dtype=str)`."
         )
     if not found:
-        raise ValueError(f"The suggestion for idx {idx} has {value!r}, which is not one of the classes.")
+        classes = textwrap.shorten(", ".join(map(repr, vocab)), 200)
+        raise ValueError(f"The suggestion for idx {idx} has {value!r}, which is not one of the classes: {classes}.")
     return found[0]
 
 
@@ -180,8 +143,8 @@ def fix_labels(
     loaders = getattr(dls, "__dict__", {}).get("loaders", [dls])
     if not all(hasattr(dl, "dataset") for dl in loaders):
         raise TypeError(f"`dls` must be a `DataLoaders` or one loader, got a {type(dls).__name__}.")
-    datasets, issues = [dl.dataset for dl in loaders], _by_idx(issues)
-    accept, drop = _chosen("accept", accept, issues), _chosen("drop", drop, issues)
+    datasets, issues = [dl.dataset for dl in loaders], by_idx(issues)
+    accept, drop = chosen("accept", accept, issues), chosen("drop", drop, issues)
     if len(both := np.intersect1d(accept, drop)):
         raise ValueError(f"idx {both[0]} is in both `accept` and `drop`. Put it in one.")
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]

@@ -100,7 +100,10 @@ def show_samples(
             "show_samples needs stats from a fit on fastai `Datasets` or `TabularPandas`. For other data, use "
             "`stats.to_df()`."
         )
-    dataset, idx = catalog.dataset, _choose(source, stats, which)[: whole("max_n", max_n)]
+    chosen = _choose(source, stats, which)
+    dataset, idx = catalog.dataset, chosen[: whole("max_n", max_n)]
+    if len(idx) < len(chosen) and not isinstance(which, str):
+        print(f"Showing {len(idx)} of the {len(chosen)} samples. Raise `max_n` to see more.")
     if not len(idx):
         print("There are no such samples to show.")
         return None

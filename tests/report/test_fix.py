@@ -319,7 +319,7 @@ def test_the_ways_to_choose_rows(audited, form):
     (lambda issues: issues.head(3), {"drop": [3]}, ValueError, "`drop` holds 3"),
     (lambda issues: issues.reset_index(drop=True), {}, ValueError, "no 'idx'"),
     (lambda issues: pd.concat([issues, issues]), {}, ValueError, "occurs once"),
-    (lambda issues: issues.assign(suggested="cta"), {"accept": [0]}, ValueError, "'cta'.*not one of the classes"),
+    (lambda issues: issues.assign(suggested="cta"), {"accept": [0]}, ValueError, "'cta'.*not one of.*: 'cat'"),
     (lambda issues: issues.assign(suggested=None), {"accept": [0]}, ValueError, "no suggestion"),
     (lambda issues: issues.assign(label="cta"), {}, ValueError, "idx 0 has the label 'cta', where the data has"),
     (lambda issues: through_csv(issues, sep=";"), {}, ValueError, "idx,item,file.*`sep`"),
@@ -330,6 +330,53 @@ def test_bad_input(audited, change, kwargs, error, message):
     _, dls, issues = audited
     with pytest.raises(error, match=message):
         fix_labels(dls, change(issues) if change else issues, **kwargs)
+
+
+def stored_with_index(issues):
+    return through_csv(issues, index_col="idx")
+
+
+@pytest.mark.parametrize("stored", [lambda issues: issues, stored_with_index])
+@pytest.mark.parametrize("yes, no", [(1, 0), ("1", "0"), (1, None), (1.0, 0.0), (True, None), (True, False)])
+def test_a_column_of_marks_chooses_the_marked_rows(audited, stored, yes, no):
+    df, dls, issues = audited
+    sheet = stored(issues.assign(bad=[yes if i in (7, 9, 30) else no for i in issues.index]).iloc[::-1])
+    pd.testing.assert_frame_equal(fix_labels(dls, sheet, drop=sheet.bad), df.drop(issues["item"][[7, 9, 30]]))
+    assert len(fix_labels(dls, sheet, drop=sheet.bad.loc[[7, 8]])) == len(df) - 1
+
+
+@pytest.mark.parametrize("column, error, message", [
+    (lambda sheet: through_csv(sheet).bad, TypeError, "mask with no `idx`.*index_col"),
+    (lambda sheet: through_csv(sheet).idx > 30, TypeError, "mask with no `idx`"),
+    (lambda sheet: sheet.bad.to_numpy(), TypeError, "mask with no `idx`"),
+    (lambda sheet: sheet.bad.tolist(), TypeError, "mask with no `idx`"),
+    (lambda sheet: sheet.bad + 1, ValueError, r"Pass the rows.*issues\['bad'\] == 1"),
+    (lambda sheet: through_csv(sheet).bad + 1, ValueError, "Pass the rows"),
+    (lambda sheet: sheet.bad.map({1: "x"}), ValueError, "== 'x'"),
+])  # fmt: skip
+def test_a_column_of_the_review_is_never_read_as_idx_values(audited, column, error, message):
+    _, dls, issues = audited
+    with pytest.raises(error, match=message):
+        fix_labels(dls, issues, drop=column(issues.assign(bad=(issues.index > 30).astype(int))))
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, lambda idx: pd.Series(idx, name="idx")])
+def test_the_first_two_samples_can_be_listed(audited, form):
+    df, dls, issues = audited
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, drop=form([0, 1])), df.drop(issues["item"][[0, 1]]))
+
+
+@pytest.mark.parametrize("stored", [lambda rows: rows, through_csv, lambda rows: through_csv(rows, dtype=str)])
+def test_rows_must_agree_with_the_table(audited, stored):
+    _, dls, issues = audited
+    rows = issues.loc[[4]]
+    pd.testing.assert_frame_equal(fix_labels(dls, issues, accept=stored(rows)), fix_labels(dls, issues, accept=[4]))
+    for column in "suggested", "label":
+        other = next(name for name in dls.vocab if name != rows[column][4])
+        with pytest.raises(ValueError, match=f"`{column}` of idx 4 is '{other}' in `accept`"):
+            fix_labels(dls, issues, accept=stored(rows.assign(**{column: other})))
+    with pytest.raises(ValueError, match="`item` of idx"):
+        fix_labels(dls, issues, drop=stored(audit(dls, 3, valid=True).head(2)))
 
 
 def test_loaders_with_another_split_are_refused(audited, files):

@@ -98,6 +98,12 @@ def test_images_are_shown_with_label_and_suggestion(tracked):
     assert all(len(ax.images) == 1 for ax in axes)
 
 
+@pytest.mark.parametrize("count, note", [(8, ""), (9, "Showing 8 of the 9 samples. Raise `max_n` to see more.\n")])
+def test_it_says_if_it_leaves_out_samples_that_you_named(tracked, capsys, count, note):
+    dyn.show_samples(tracked.stats, range(count))
+    assert capsys.readouterr().out == note
+
+
 @pytest.mark.parametrize("application", [classification, multi_label])
 def test_pruned_image_files(application, files):
     prune = dyn.PruneSamples(lambda s: np.arange(s.n) % 20 == 3)
