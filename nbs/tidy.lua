@@ -28,9 +28,16 @@ function CodeBlock(block)
 end
 
 -- Pandoc gives a table with long lines equal columns. The browser shares the width better.
+-- Each cell also gets its column's heading, which styles.css shows on a phone.
 function Table(tbl)
   for i, spec in ipairs(tbl.colspecs) do
     tbl.colspecs[i] = { spec[1] }
+  end
+  local heading = tbl.head.rows[1]
+  for _, row in ipairs(heading and tbl.bodies[1].body or {}) do
+    for i, cell in ipairs(row.cells) do
+      cell.attributes["data-heading"] = pandoc.utils.stringify(heading.cells[i].contents)
+    end
   end
   return tbl
 end
