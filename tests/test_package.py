@@ -66,7 +66,7 @@ print(json.dumps([same, sorted(set(theirs) & set(fastai_dynsample.__all__))]))
 
 
 def test_importing_warns_of_nothing_and_hides_no_later_warning():
-    done = run_python("-c", "import fastai_dynsample, warnings; print('jit' in str([f[1] for f in warnings.filters]))")
+    done = run_python("-c", "import fastai_dynsample, warnings; print('jit.script' in str(warnings.filters))")
     assert (done.stdout, done.stderr) == ("False\n", "")
 
 

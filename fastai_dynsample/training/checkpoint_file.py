@@ -23,7 +23,7 @@ from fastai_dynsample.training.state import settings_of
 _FORMAT, _VERSION, _KIND = "fastai_dynsample checkpoint", 1, "a checkpoint"
 _PARTS = ("fits", "epoch", "finished", "learner", "ranks")
 _DIFFERENCES = {
-    "data": "other data or another split (a random split needs a `seed`)",
+    "data": "other data or another split (samples were changed or moved, or a random split has no `seed`)",
     "contents": "other data, or the same with other labels",
     "model": "another model",
     "optimizer": "another optimizer or other parameter groups",

@@ -124,7 +124,10 @@ class ResumableFit:
         self.is_past = saved.finished or not is_last
         if not is_last:
             self.saved = None
-            self._say(f"{self.path} is past this fit, so it is skipped. The model is loaded in fit {len(saved.fits)}.")
+            self._say(
+                f"{self.path} is past this fit, so it is skipped. The model is loaded in the script's fit number "
+                f"{len(saved.fits)} (`fine_tune` counts as two fits)."
+            )
         elif saved.finished:
             self._say(
                 f"{self.path} holds this fit, finished, so it is loaded and not repeated. Delete it to train again."
