@@ -23,6 +23,7 @@ function CodeBlock(block)
     for _, path in ipairs({ "collections%.abc%.", "typing%.", "fastai_dynsample%.[%l_]+%.[%l_]+%.", "matplotlib%.axes%._axes%." }) do
       block.text = block.text:gsub(path, "")
     end
+    block.text = block.text:gsub("numpy%.ndarray%b[]", "ndarray")
     return block
   end
 end

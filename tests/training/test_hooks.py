@@ -124,7 +124,7 @@ def test_methods_that_a_subclass_already_had_are_not_taken_for_hooks():
         def update_state(self):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match="`Old.update_state` does not take the arguments"):
+    with pytest.warns(UserWarning, match="`Old.update_state` .* not called as a hook"):
         fit(policy := Old(), 2)
     assert policy.stats.epochs == 2
 
