@@ -37,7 +37,8 @@ function Table(tbl)
   local heading = tbl.head.rows[1]
   for _, row in ipairs(heading and tbl.bodies[1].body or {}) do
     for i, cell in ipairs(row.cells) do
-      cell.attributes["data-heading"] = pandoc.utils.stringify(heading.cells[i].contents)
+      local above = heading.cells[i] -- A DataFrame's heading may span columns
+      cell.attributes["data-heading"] = above and pandoc.utils.stringify(above.contents)
     end
   end
   return tbl
