@@ -29,17 +29,15 @@ function CodeBlock(block)
 end
 
 -- Pandoc gives a table with long lines equal columns. The browser shares the width better.
--- Each cell also gets its column's heading, which styles.css shows on a phone.
+-- The headings also become CSS variables, which styles.css shows beside each cell on a phone.
 function Table(tbl)
   for i, spec in ipairs(tbl.colspecs) do
     tbl.colspecs[i] = { spec[1] }
   end
-  local heading = tbl.head.rows[1]
-  for _, row in ipairs(heading and tbl.bodies[1].body or {}) do
-    for i, cell in ipairs(row.cells) do
-      local above = heading.cells[i] -- A DataFrame's heading may span columns
-      cell.attributes["data-heading"] = above and pandoc.utils.stringify(above.contents)
-    end
+  local headings = {}
+  for i, cell in ipairs(tbl.head.rows[1] and tbl.head.rows[1].cells or {}) do
+    headings[i] = string.format("--heading-%d: %q;", i, pandoc.utils.stringify(cell.contents))
   end
+  tbl.attributes.style = table.concat(headings)
   return tbl
 end
