@@ -38,6 +38,5 @@ function Table(tbl)
   for i, cell in ipairs(tbl.head.rows[1] and tbl.head.rows[1].cells or {}) do
     headings[i] = string.format("--heading-%d: %q;", i, pandoc.utils.stringify(cell.contents))
   end
-  tbl.attributes.style = table.concat(headings)
-  return tbl
+  return pandoc.Div(tbl, { class = "rows", style = table.concat(headings) })
 end
