@@ -77,17 +77,20 @@ def _marked(name: str, value: Any, given: Array) -> Array | None:
 
 def chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
     "The distinct `idx` that `value` lists or marks."
-    rows = value.dropna(how="all") if isinstance(value, pd.DataFrame) and "idx" in value.columns else value
-    if isinstance(rows, pd.DataFrame):
-        value = rows["idx"] if "idx" in rows.columns else rows.index
+    rows = value if isinstance(value, pd.DataFrame) else None
+    if rows is not None and "idx" in rows.columns:
+        rows = rows.dropna(how="all")
+        value = rows["idx"]
+    elif rows is not None:
+        value = rows.index
+    elif isinstance(value, Set):
+        value = list(value)
     if getattr(value, "name", None) == "item" or (isinstance(value, pd.Index) and value.name != "idx" and len(value)):
         raise ValueError(
             f"`{name}` is an `item` column or an index that is not `idx`. Pass the rows of `issues` themselves."
         )
-    given = (
-        value.to_numpy() if isinstance(value, pd.Series) else as_array(list(value) if isinstance(value, Set) else value)
-    )
-    given = given.reshape(-1)
+    # `as_array` would sort a Series by `idx`, and its marks would no longer line up with its index.
+    given = value.to_numpy() if isinstance(value, pd.Series) else as_array(value).reshape(-1)
     if (marked := _marked(name, value, given)) is not None:
         given = marked
     idx = pd.to_numeric(pd.Series(given, dtype=object), errors="coerce")
@@ -96,6 +99,6 @@ def chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
             f"`{name}` holds {given[~known].tolist()[0]!r}, which is not an `idx` of `issues`. Use the table's index, "
             "not its `item` column."
         )
-    if isinstance(rows, pd.DataFrame):
+    if rows is not None:
         _check_rows(name, rows, idx.to_numpy(np.int64), issues)
     return np.unique(idx.to_numpy(np.int64))
