@@ -1,17 +1,13 @@
 """The pages' links and the sidebar, as far as they can be checked without rendering the site."""
 
-import json
 import re
 
-from support import ROOT
+from manual import NBS, cells
 
 import fastai_dynsample as dyn
 
-NBS = ROOT / "nbs"
 PAGES = {
-    path: "\n".join(
-        "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "markdown"
-    )
+    path: "\n".join(cells(path.relative_to(NBS).with_suffix(""), "markdown"))
     for path in NBS.rglob("*.ipynb")
     if ".ipynb_checkpoints" not in path.parts
 }
