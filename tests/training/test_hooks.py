@@ -124,7 +124,7 @@ def test_methods_that_a_subclass_already_had_are_not_taken_for_hooks():
         def update_state(self):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match="`Old.update_state` .* not called as a hook"):
+    with pytest.warns(UserWarning, match="`Old.update_state` has the name of a SamplePolicy hook, but it takes other"):
         fit(policy := Old(), 2)
     assert policy.stats.epochs == 2
 
