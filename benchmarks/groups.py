@@ -75,10 +75,9 @@ def one_rank(rank: int, company: str, seed: int, folder: str) -> None:
     for _ in range(EPOCHS):
         for idx, xb, yb in loader:
             losses: Any = nn.functional.cross_entropy(model(xb), yb, reduction="none")
-            (losses * loader.weights(idx)).mean().backward()
+            loader.loss(idx, losses).backward()
             opt.step()
             opt.zero_grad()
-            loader.update(idx, losses)
             batches.append(idx.tolist())
     Path(folder, f"{rank}.json").write_text(json.dumps([batches, loader.stats.seen.mean()]))
     dist.destroy_process_group()

@@ -86,6 +86,7 @@ def run_epoch(sampler: dyn.PlanSampler, classify: bool = False, lasting: bool = 
             pred = torch.randn(len(idx), 2) + 4 * torch.nn.functional.one_hot((idx + (idx % 20 < 2)) % 2, 2)
             extra = {"pred": pred, "yb": idx % 2}
         sampler.weights(idx)
+        sampler.adjust(torch.zeros(1, CLASSES))
         losses = -torch.rand(len(idx)).log() * (1 + 30 * (idx % 10 == 0) if lasting else 1)
         last = timed(partial(sampler.update, idx, losses, **extra))
     return last

@@ -101,19 +101,20 @@ def _go_to(loop: dict[str, Any], epoch: int, step: int, validated: bool) -> None
     begun = epoch + (step > 0)
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-    total = loop["epoch_loop.batch_progress"]["total"]
+    total, current = (loop["epoch_loop.batch_progress"][name] for name in ("total", "current"))
+    undone = max(current["processed"] - step, 0) if step else 0  # The batches since the latest update
     loop["epoch_loop.batch_progress"] = {
-        "total": dict.fromkeys(total, total["processed"]),
+        "total": dict.fromkeys(total, total["processed"] - undone),
         "current": dict.fromkeys(total, step),
         "is_last_batch": False,
     }
-    if step and not validated:  # If a validation is due at that step, Lightning runs it only if it seems to have begun
-        none = dict.fromkeys(total, 0)
-        loop["epoch_loop.val_loop.batch_progress"] = {
-            "total": none | {"ready": 1, "started": 1},
-            "current": none,
-            "is_last_batch": False,
-        }
+    none = dict.fromkeys(total, 0)
+    # If a validation is due at that step, Lightning runs it only if it seems to have begun. Either way it runs whole
+    loop["epoch_loop.val_loop.batch_progress"] = {
+        "total": none | ({"ready": 1, "started": 1} if step and not validated else {}),
+        "current": none,
+        "is_last_batch": False,
+    }
 
 
 def _recount_logged_steps(trainer: Any) -> None:
@@ -160,11 +161,13 @@ class Sampling(Callback):
 
     def __init__(self) -> None:
         self._loader: PlanLoader | None = None
+        self._first, self._group = 0, 1  # The step at which this epoch was taken up, and the batches of an update
         self._schedules: _Schedules | None = None
         self._saved: dict[str, Any] = {}  # From a checkpoint until the fit starts, or of a fit stopped in mid-epoch
         self._usual = self._length = 0  # The batches of the epoch that Lightning measured, and of the one under way
         self._goes_on, self._bar_is_unset, self._has_resumed = True, False, False
         self._is_fitting, self._epochs, self._by_steps = False, 0, False  # Does `max_steps` set the fit's length?
+        self._has_checked_calls = False  # In this epoch
         self._validated = False  # Since the latest batch
         self._is_closing = False  # From an epoch's last batch until its `on_train_epoch_end`
 
@@ -189,6 +192,7 @@ class Sampling(Callback):
     def _take_up(self, trainer: Any) -> dict[str, Any]:
         "Find the loader, and give it any saved state."
         self._loader, self._usual = _checked_loader(trainer, self._epochs), trainer.num_training_batches
+        self._loader._is_followed = True
         self._by_steps = trainer.max_steps == trainer.estimated_stepping_batches != -1
         saved, self._saved = self._saved, {}
         if saved:
@@ -215,10 +219,12 @@ class Sampling(Callback):
         self._length, self._bar_is_unset = _limited(trainer, plan.steps), resumes
         self._goes_on = bool(plan.steps) or passes.run.outlasts_empty_epoch()
         passes.begin_announced()
+        self._has_checked_calls, self._first = False, passes.run.step
         self._schedules = _Schedules(trainer, self._length, self._usual, self._by_steps)
         _set_length(trainer, self._length)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._group = trainer.accumulate_grad_batches
         if self._bar_is_unset and (bar := trainer.progress_bar_callback) is not None:
             bar.on_train_epoch_start(trainer, pl_module)
         if self._has_resumed:
@@ -227,15 +233,15 @@ class Sampling(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         passes = self._passes
-        if passes.listens and not passes.has_updated and outputs:
-            raise RuntimeError(
-                "These policies learn from each batch, but `training_step` did not report it. Call "
-                "`self.trainer.train_dataloader.update(idx, losses, pred=..., yb=...)` there."
-            )
+        if outputs and passes.latest is not None and not self._has_checked_calls:
+            passes.require_calls(passes.latest, trains=True)
+            self._has_checked_calls = True
         assert self._schedules is not None
         self._schedules.follow(batch_idx + 1)
         passes.trained, self._validated = batch_idx + 1, False
         if passes.trained == self._length:
+            if trainer.current_epoch >= (self._epochs or 0) > 0:  # StochasticWeightAveraging is only updating BatchNorm
+                passes.run.forget_epoch()
             self._end()
             self._is_closing = True
 
@@ -275,6 +281,7 @@ class Sampling(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._loader is not None:
+            self._loader._is_followed = False
             self._loader._feed.renew()  # As Lightning ends a DataLoader's persistent workers
 
     def _end(self) -> None:
@@ -291,13 +298,16 @@ class Sampling(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._saved or self._loader is None:
             return self._saved
-        sampling, run = self._loader.state_dict(), self._passes.run
+        run, trained = self._passes.run, self._passes.trained
+        # A checkpoint holds no gradients, so it goes on from the latest update
+        step = 0 if run.epoch is None or trained is None else max(trained - trained % self._group, self._first)
+        sampling = self._loader._state_after(step)
         return {
             "format": _FORMAT,
             "usual": self._usual,
             "epoch": run.shared.next_epoch - self._is_closing,
-            "step": self._length if self._is_closing else 0 if run.epoch is None else run.step,
-            "validated": self._validated,
+            "step": self._length if self._is_closing else step,
+            "validated": self._validated or step < (trained or 0),
             "is_closing": self._is_closing,
             "sampling": sampling,
         }

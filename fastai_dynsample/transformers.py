@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastai_dynsample.core.plan import Plan, Rows
@@ -23,7 +24,7 @@ from fastai_dynsample.data.source import check_map_style
 from fastai_dynsample.training.files import read_archive, write_archive
 from fastai_dynsample.training.formats import KIND
 from fastai_dynsample.training.loop import checked_policies
-from fastai_dynsample.training.model_step import ModelStep
+from fastai_dynsample.training.model_step import ModelStep, TrainerLoss
 from fastai_dynsample.training.pace import Forecast, paced
 from fastai_dynsample.training.ranks import Ranks
 from fastai_dynsample.training.run import Run
@@ -41,6 +42,7 @@ except ModuleNotFoundError as error:
 
 # %% ../nbs/transformers.ipynb #67d90c6b
 _STATE_FILE = "sampling.npz"  # In each checkpoint's folder
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 _TAKES = {"regression": "values", "single_label_classification": "softmax", "multi_label_classification": "sigmoid"}
 
 
@@ -97,8 +99,9 @@ class _Fit(TrainerCallback):
         run.always_plan = not data.has_own_order
         run.planner.warn_idle()
         given = None if type(trainer).sample_losses is SamplingTrainer.sample_losses else trainer.sample_losses
-        is_half = trainer.accelerator.mixed_precision != "no"
-        self.step = ModelStep(run, args.label_smoothing_factor, is_half, max(ranks.world, args.n_gpu), given)
+        loss = TrainerLoss(args.label_smoothing_factor, trainer.compute_loss_func, given)
+        autocast = _HALVES.get(trainer.accelerator.mixed_precision)
+        self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), data.feed.load)
         self.args, self.forecast = args, Forecast(run.planner)
         self.batches, self.length = Batches(loader.dataset, 0), 0  # Of the epoch under way: what is left, and its whole
         self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
@@ -271,7 +274,7 @@ class SamplingTrainer(Trainer):
         rows, items = self._fit.batches.handed[0], num_items_in_batch
         if rows.equal_weights:  # The weights make up for the batches' sizes, so the Trainer must not
             self.current_gradient_accumulation_steps = group = self.args.gradient_accumulation_steps
-            items = None if items is None else self._get_num_items_in_batch([inputs], self.args.device) * group
+            items = None if items is None else self._own_items(inputs) * group
         # Set on the instance, so that it also wraps the `compute_loss` of a subclass
         self.__dict__["compute_loss"] = partial(self._sampled_loss, compute := self.compute_loss, rows)
         try:
@@ -280,6 +283,17 @@ class SamplingTrainer(Trainer):
             del self.__dict__["compute_loss"]
             if getattr(compute, "__func__", None) is not type(self).compute_loss:
                 self.__dict__["compute_loss"] = compute
+
+    def _own_items(self, inputs: Any) -> Any:
+        "The count that makes the loss a mean over this process's labels, whether or not the model uses it."
+        args = self.args
+        if not (args.average_tokens_across_devices and args.world_size > 1):
+            return self._get_num_items_in_batch([inputs], args.device)
+        args.average_tokens_across_devices = False
+        try:
+            return self._get_num_items_in_batch([inputs], args.device) * args.world_size
+        finally:
+            args.average_tokens_across_devices = True
 
     def _sampled_loss(self, compute: Any, rows: Rows, model: Any, inputs: Any, **kwargs: Any) -> Tensor:
         assert self._fit is not None
@@ -291,7 +305,10 @@ class SamplingTrainer(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self._fit is not None:
-            state = self._fit.run.state(all_ranks=True)
+            run, group = self._fit.run, self.args.gradient_accumulation_steps
+            state = run.state(
+                True, run.step - run.step % group
+            )  # A checkpoint holds no gradients of an unfinished update
             if self.args.should_save:
                 write_archive(Path(output_dir) / _STATE_FILE, *state)
 

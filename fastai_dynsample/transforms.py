@@ -6,8 +6,6 @@
 __all__ = ['SampleTransform', 'AugmentIf']
 
 # %% ../nbs/transforms.ipynb #286207ac
-import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -21,19 +19,17 @@ from fastai_dynsample.core.checks import Array, mask
 from fastai_dynsample.core.stats import SampleStats, made_up, store_of
 from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.loader import training_batch
+from fastai_dynsample.data.source import callers
+from fastai_dynsample.training.learner import is_lr_find
 
 # %% ../nbs/transforms.ipynb #8a535f1c
 _NORMALIZE_ORDER = 99
 
 
 def _learner_is_training() -> bool:
-    "Is a training loop asking for this batch? A loader is not told whether it serves one, `show_batch` or `tta`."
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is Learner.all_batches.__code__:
-            return bool(frame.f_locals["self"].training)
-        frame = frame.f_back
-    return False
+    "Is a fit asking for this batch? A loader is not told whether it serves one, `lr_find`, `show_batch` or `tta`."
+    learn = next((frame.f_locals["self"] for frame in callers() if frame.f_code is Learner.all_batches.__code__), None)
+    return learn is not None and bool(learn.training) and not is_lr_find(learn) and "sample_idx" not in vars(learn)
 
 # %% ../nbs/transforms.ipynb #64083c1d
 class SampleTransform(Transform):
@@ -63,10 +59,9 @@ class SampleTransform(Transform):
             with store_of(self.stats).watch():
                 return self._transform(b, **kwargs)
         if split_idx != 1 and _learner_is_training():
-            warnings.warn(
-                f"{type(self).__name__} does nothing in this fit. It must be in `batch_tfms`, and needs a sampling "
-                "policy to tell it the samples: pass `cbs=TrackSamples()`.",
-                stacklevel=2,
+            raise RuntimeError(
+                f"{type(self).__name__} would do nothing in this fit. It must be in `batch_tfms`, and needs a sampling "
+                "policy to tell it the samples: pass `cbs=TrackSamples()`."
             )
         return b
 

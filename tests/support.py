@@ -251,6 +251,7 @@ POLICIES = {
         dyn.BatchByBin(np.arange(n) % 2, **kw),
     ],
 }
+ARRANGE = ("cycle", "bins", "length", "tokens", "together", "custom", "composed")
 KEEP_THE_EPOCH = ("track", "weight", "adjust")
 
 

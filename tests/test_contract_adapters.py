@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapters import ADAPTERS, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, take_step
-from support import KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
+from support import ARRANGE, KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
@@ -199,7 +199,7 @@ def test_accumulation_gives_the_model_of_a_plain_loop(adapter, name, make, order
     for _ in range(2):
         length = len(loader)
         for step, (idx, x, y) in enumerate(loader):
-            group = 3 if adapter == "Lightning" or name == "tokens" else min(3, length - step // 3 * 3)
+            group = 3 if adapter == "Lightning" or name in ARRANGE else min(3, length - step // 3 * 3)
             losses = F.cross_entropy(loader.adjust(pred := model(x)), y, reduction="none")
             ((losses * loader.weights(idx)).mean() / group).backward()
             loader.update(idx, each_loss(pred, y), pred=pred, yb=y)

@@ -73,12 +73,13 @@ def test_outside_training_it_is_silent_and_does_nothing(files):
         warnings.filterwarnings("error", message="AugmentIf")
         assert len(learn.dls.train.one_batch()[0][:, 1].unique(dim=0)) == 1
         learn.dls.show_batch()
+        learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
         torch.testing.assert_close(learn.tta(n=1)[0], learn.get_preds()[0])
         learn.export("model.pkl")
         loaded = fv.load_learner("model.pkl")
         assert torch.equal(loaded.predict(files[0])[2], learn.predict(files[0])[2])
     assert loaded.dls.train.after_batch.augment_if._chosen is None
-    with pytest.warns(UserWarning, match="AugmentIf does nothing.*TrackSamples"):
+    with pytest.raises(RuntimeError, match="AugmentIf would do nothing.*TrackSamples"):
         learn.fit(1)
 
 

@@ -49,7 +49,7 @@ def test_a_sorting_collate_with_idx_on_the_device(device, waits):
     counts = []
     for step, batch in enumerate(loader):
         idx, x, y = (part.to(device) for part in batch)
-        weights = sampler.weights(idx).cpu()
+        weights = sampler.weights(idx).as_subclass(torch.Tensor).cpu()
         if step < 17:
             assert weights.tolist() == (batch[0] + 1).tolist()
         total += int((weights > 0).sum())

@@ -16,13 +16,14 @@ from fastai_dynsample.core.order import pick, ranges, sort_by, starts_of
 from fastai_dynsample.core.plan import Plan
 
 # %% ../../nbs/core/groups.ipynb #da660e62
-def refuse_large_groups(groups: Classes, bs: int) -> None:
-    "Refuse groups of which one does not fit in a batch."
-    if too_large := np.count_nonzero(groups.sizes > bs):
-        at = int(groups.sizes.argmax())
+def refuse_large_groups(groups: Classes, pool: Array, bs: int) -> None:
+    "Refuse groups of which one that is in the `pool` does not fit in a batch."
+    sizes = groups.sizes if groups.sizes.max() <= bs else groups.count(pool)
+    if too_large := np.count_nonzero(sizes > bs):
+        at = int(sizes.argmax())
         raise ValueError(
-            f"Group {groups.names[at]!r} has {groups.sizes[at]} samples, so it does not fit in a batch of `bs`={bs}. "
-            f"Raise `bs` to {groups.sizes[at]}, or split the groups that are too large ({too_large} in all)."
+            f"Group {groups.names[at]!r} has {sizes[at]} samples, so it does not fit in a batch of `bs`={bs}. "
+            f"Raise `bs` to {sizes[at]}, or split the groups that are too large ({too_large} in all)."
         )
 
 

@@ -91,14 +91,13 @@ AnyLabels = TypeVar("AnyLabels", bound=Classes | Tags)
 
 
 def check_names(name: str, groups: AnyLabels, pool: Array, may_be_blank: bool = False) -> AnyLabels:
-    "`groups`, unless blank cells make one. Warns if names look merged by rounding, or like one typed in two ways."
+    "`groups`, unless blank cells make one or rounding may have merged some. Warns of a name typed two ways."
     names = pd.DataFrame(groups.names)  # A column for each that the names are made of
     floats = names.select_dtypes(float).to_numpy()
     if len(large := floats[(abs(floats) > 2**24) & (floats % 1 == 0)]) and (large == large.astype(np.float32)).all():
-        warnings.warn(
+        raise ValueError(
             f"`{name}` has floats such as {large[0]:.0f}, which are too large for single precision to tell apart. "
-            "fastai's tables store floats that way, so different ones may have merged. Make them integers or text.",
-            stacklevel=2,
+            "fastai's tables store floats that way, so different ones may have merged. Make them integers or text."
         )
     if not (texts := [column for column in names if isinstance(names[column][0], str)]):
         return groups
@@ -169,7 +168,7 @@ def class_names(codes: Array, vocab: list[Any] | None) -> Array:
 def binned(name: str, values: Any, pool: Array, n_bins: int = 10, whole_are_classes: bool | None = None) -> Any:
     """A float target with more than `n_bins` values as the centres of equal-width bins. Anything else as it is.
 
-    Floats that are all whole numbers may be classes or a quantity. Unless `whole_are_classes` says which, it warns.
+    Floats that are all whole numbers may be classes or a quantity. `whole_are_classes` must say which.
     """
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f" or values.size != len(values):
         return values
@@ -181,11 +180,10 @@ def binned(name: str, values: Any, pool: Array, n_bins: int = 10, whole_are_clas
     if whole_are_classes is not False and not (distinct % 1).any():
         if whole_are_classes:
             return values
-        warnings.warn(
+        raise ValueError(
             f"`{name}` holds {len(distinct)} whole numbers as floats, as a column does once it has had a blank cell. "
-            f"They are taken for a quantity, and cut into {n_bins} bins. If they are classes, pass "
-            f"`{name}=values.astype(int)`; if not, `{name}=pd.cut(values, {n_bins})`.",
-            stacklevel=2,
+            f"If they are classes, pass `{name}=values.astype(int)`. If they are a quantity, pass "
+            f"`{name}=pd.cut(values, {n_bins})`."
         )
     low, high = np.quantile(rows, [0.01, 0.99])  # Outliers join the end bins, or a few would be a class each
     low, high = (low, high) if low < high else (rows.min(), rows.max())

@@ -29,7 +29,7 @@ class Plan:
     bins: Array | None = None  # Each batch's bin, if the batches of a step must share one
     world: int = 1
     trains_padding: bool = False  # Does padding count in the gradient, as in fastai's own distributed order?
-    equal_weights: bool = False  # Does a row count the same in a step of any size?
+    equal_weights: bool = False  # Must a row count the same whatever its batch holds? So it is if a policy made them
 
     @classmethod
     def of(cls, idx: Array, counts: Array, least: int = 0, bins: Array | None = None) -> "Plan":
@@ -64,10 +64,20 @@ class Plan:
         rows = self.idx[self.starts[i] : self.starts[i] + self.spans[i]]
         return np.resize(rows, self.widths[i]) if len(rows) != self.widths[i] else rows.copy(), int(self.counts[i])
 
-    @property
+    @cached_property
+    def step_sizes(self) -> Array:
+        "The real rows of each step, over all ranks."
+        return np.asarray(self.counts.reshape(-1, self.world).sum(1))
+
+    @cached_property
     def needs_gains(self) -> bool:
         "Do the sizes of its batches call for loss weights?"
-        return self.pads or self.equal_weights
+        return self.pads or (self.equal_weights and self.steps > 1 and bool(np.ptp(self.step_sizes)))
+
+    @property
+    def is_uneven(self) -> bool:
+        "Would a plain mean over each step favour some rows? Plain training, too, has one short step."
+        return self.equal_weights and int((self.step_sizes < self.step_sizes.max(initial=0)).sum()) > 1
 
     @cached_property
     def _mean_step(self) -> float:
@@ -111,12 +121,20 @@ class Rows:
     def planned(cls, plan: Plan, step: int, rank: int) -> "Rows":
         idx, count = plan.batch(step, rank)
         if not plan.needs_gains:
-            return cls(idx, step=step)
+            return cls(idx, step=step, equal_weights=plan.equal_weights)
         real, stretch = np.arange(len(idx)) < count, plan.stretch(step)
         gain = None if stretch == 1 and count == len(idx) else real * np.float32(stretch)
         return cls(
             idx, None if count == len(idx) else real, None if plan.trains_padding else gain, step, plan.equal_weights
         )
+
+    @property
+    def among_real(self) -> Array | None:
+        "The weights that make a mean over the batch one over its real rows. None if all are real."
+        if self.gain is None or self.gain.all():
+            return None
+        is_real = (self.gain > 0).astype(np.float32)
+        return np.asarray(is_real * (len(is_real) / max(float(is_real.sum()), 1)))
 
     def take(self, order: Array | None, padding: int = 0) -> "Rows":
         "The rows at `order`, of which the last `padding` only stand in for rows that were skipped."

@@ -9,6 +9,7 @@ __all__ = []
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from fastai_dynsample.core.checks import Array
 
@@ -41,24 +42,26 @@ class Memberships:
         hot[np.searchsorted(samples, entries if self.idx is None else self.idx[entries]), self.outputs[entries]] = 1
         return np.asarray((hot[places] != rows).any(axis=1))
 
-    def determine(self, codes: Array, pool: Array) -> bool:
-        "Do all samples of a class have the same one of `codes`? True for tags and soft targets."
-        if self.idx is not None:
-            return True
-        by_output = np.zeros(self.count, codes.dtype)
-        by_output[self.outputs[pool]] = codes[pool]
-        return bool((by_output[self.outputs[pool]] == codes[pool]).all())
+
+def shares_of(totals: Array, whole: float, multi_label: bool) -> Array:
+    "Each class's share. Tags get a row for the share of the `whole` without each, and one for that with it."
+    return np.asarray(np.stack([whole - totals, totals]) / whole if multi_label else totals / totals.sum())
 
 
-def log_shares(totals: Array, whole: float, least: float, multi_label: bool) -> Array:
-    "The log of each class's share of the `whole`, or the log odds of each tag. What is absent counts as `least`."
-
-    def log(amounts: Array) -> Array:
-        return np.asarray(np.log(np.where(amounts > 1e-12 * whole, amounts, least)))
-
-    return np.asarray(log(totals) - (log(whole - totals) if multi_label else np.log(totals.sum())))
+def as_logits(shares: Array, least: float) -> Array:
+    "The log of each class's share, or the log odds of each tag. What is absent counts as `least`."
+    logs = np.log(np.where(shares > 1e-12, shares, least))
+    return np.asarray(logs if logs.ndim == 1 else logs[1] - logs[0])
 
 
-def smoothing_limit(smoothing: float, count: int) -> float:
-    "The widest gap that label smoothing lets the logits of `count` classes have."
-    return float(np.log1p((1 - smoothing) * count / smoothing))
+def rate_spread(rates: Array, classes: Array) -> float:
+    "The most by which the log `rates` of one class's samples differ. Those that never train do not count."
+    logs = pd.Series(np.log(rates[rates > 0])).groupby(classes[rates > 0])
+    return float((logs.max() - logs.min()).max()) if rates.any() else 0.0
+
+
+def mixes_classes(cells: Array, classes: Array) -> bool:
+    "Does some cell hold samples of two classes?"
+    by_cell = np.zeros(cells.max() + 1, classes.dtype)
+    by_cell[cells] = classes
+    return bool((by_cell[cells] != classes).any())

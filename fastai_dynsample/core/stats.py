@@ -321,6 +321,13 @@ def _record_doubts(store: Store, idx: Array, doubts: Array) -> None:
         old[name][ids] = values[firsts + added - 1]
 
 
+def only_of(stats: SampleStats, idx: Array) -> SampleStats:
+    "A copy of the stats of these samples, as if there were no others."
+    part = SampleStats(len(idx))
+    part.epochs, store_of(part).arrays = stats.epochs, {name: a[idx] for name, a in store_of(stats).arrays.items()}
+    return part
+
+
 def made_up(stats: SampleStats, gap: bool = False) -> SampleStats:
     "Plausible stats of the same dataset, on which a user's function can be tried before anything is measured."
     fake, real = SampleStats(stats.n), store_of(stats)

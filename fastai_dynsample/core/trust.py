@@ -45,10 +45,14 @@ class _Confusions:
     def _pair(self, real: Array, label: Array) -> Array:
         return np.asarray((real.astype(np.int64) * self.n_classes + label) & (_MOST_PAIRS - 1))
 
-    def trust(self, scores: Array, average: Array) -> Array:
+    def trust(self, scores: Array, average: Array, shift: Array | None) -> Array:
         "For visits with these `scores`, to samples whose margins have this `average`."
         margin, prob, label, rival = scores
         label, rival = label.astype(np.intp), np.minimum(rival.astype(np.intp), self.n_classes - 1)
+        if shift is not None:
+            shift = np.pad(shift, (0, max(self.n_classes - len(shift), 0)))
+            raised = prob * np.exp(np.maximum(shift[label] - shift[rival], 0))
+            prob = raised / (raised + (1 - prob))
         odds = _CAUTION * (self.pairs[self._pair(rival, label)] + 0.5) / self.right[rival]
         if_right, if_wrong = prob * np.exp(np.minimum(average - margin, 0)), (1 - prob) * odds
         return np.asarray(1 - self.learned[label] * if_wrong / (if_right + if_wrong + np.float32(1e-30)))
@@ -76,8 +80,10 @@ def _within_the_cap(stats: SampleStats, out: Array, sizes: Array) -> Array:
     return np.sort(out[ranges(1, np.bincount(label)) <= most[label]])
 
 
-def revise_trust(stats: SampleStats, trust: Array, visits: Visits, may_leave_out: bool) -> Array:
-    "Judge each of the `visits` afresh, in `trust`. Gives the sorted indices whose trust is 0."
+def revise_trust(
+    stats: SampleStats, trust: Array, visits: Visits, may_leave_out: bool, shift: Array | None = None
+) -> Array:
+    "Judge the `visits`, whose loss had the `shift`, afresh in `trust`. Gives the sorted indices whose trust is 0."
     assert visits.scores is not None
     some = slice(None, None, 1 + len(visits.idx) // CHUNK)
     confusions = _Confusions(stats, _steadiness(stats, visits.idx[some], visits.scores[0, some]))
@@ -85,7 +91,7 @@ def revise_trust(stats: SampleStats, trust: Array, visits: Visits, may_leave_out
         idx, scores = visits.idx[start : start + CHUNK], visits.scores[:, start : start + CHUNK]
         if not (finite := np.isfinite(scores[0] + scores[1])).all():
             idx, scores = idx[finite], scores[:, finite]
-        found = confusions.trust(scores, stats.recent_margin[idx])
+        found = confusions.trust(scores, stats.recent_margin[idx], shift)
         trust[idx] = np.maximum(found, found > _FULL_TRUST)  # Of a sample's visits, the last is written last
     low = np.flatnonzero(trust < _LEAST_TRUST)
     out = _within_the_cap(stats, low[(stats.scored[low] >= _LEAST_VISITS) & may_leave_out], confusions.sizes)

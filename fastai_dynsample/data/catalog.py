@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/data/catalog.ipynb #a6b243ec
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -45,11 +44,18 @@ def _ascending(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all())
 
 
+def _are_positions(targets: Targets, positions: Array | None) -> bool:
+    "Is the last of three parts or more only the item's index?"
+    values = np.asarray(targets.values)
+    own = np.arange(len(values)) if positions is None else positions
+    return targets.parts > 2 and values.dtype.kind in "iu" and np.array_equal(values, own)
+
+
 class Catalog:
     "The samples of a training dataset, or just their number."
 
     mask_codes: list[Any] | None = None  # The names of a mask's classes, which fastai keeps on the loader
-    last_is_target = False  # Is it known that the last part of an item is its one target?
+    n_inp: int | None = None  # How many parts of an item are inputs, if that is known. -1 for all but the last
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -123,11 +129,12 @@ class Catalog:
                 "Only the number of samples is known, so there are no labels to read. Pass the dataset, or `labels=`."
             )
         targets = self.stored or loaded_targets(self.dataset, self.pool)
-        if targets.has_rival and not self.last_is_target:
-            warnings.warn(
-                "An item has several parts that could be its label, and the last is taken. To say which it is, pass "
-                "`labels=`, such as `lambda item: item[1]`.",
-                stacklevel=2,
+        if self.n_inp not in (-1, targets.parts - 1) and (
+            targets.has_rival or _are_positions(targets, self._positions)
+        ):
+            raise ValueError(
+                "An item has several parts that could be its label. Say which it is with `labels=`, such as "
+                "`lambda item: item[1]`."
             )
         if targets.skipped is not None and len(targets.skipped):
             self.usable = np.isin(np.arange(self.n), np.setdiff1d(self.pool, targets.skipped))
@@ -183,15 +190,20 @@ class Catalog:
         by_idx = index.name == "idx"  # As from `to_df`, unless the user's own index has that name
         if frame is not None and (not by_idx or frame.index.name == "idx"):
             return self._aligned(name, value, frame.index)
-        if index.dtype.kind not in "iu" or not np.array_equal(index.sort_values(), np.arange(len(index))):
+        if index.dtype.kind not in "iu":
             return None
-        if by_idx:
+        is_numbering = np.array_equal(index.sort_values(), np.arange(len(index)))
+        if by_idx and is_numbering:
             return value.sort_index() if len(index) == self.n else None
-        if not index.is_monotonic_increasing:
-            warnings.warn(
-                f"`{name}` has a shuffled index, and is read by position. If the dataset is in the same order, pass "
-                f"`{name}=values.to_numpy()`. If the index holds each sample's place, pass `values.sort_index()`.",
-                stacklevel=2,
+        rows = np.arange(len(index)) if is_numbering else None if self.split is None else self.split[0]
+        if rows is None or not (index.is_unique and np.array_equal(index.sort_values(), np.sort(rows))):
+            return None
+        is_in_order = any(np.array_equal(index, order) for order in (rows, *(self.split or ())[:1]))
+        if not is_in_order and not np.array_equal(value.loc[rows].to_numpy(), value.to_numpy()):
+            raise ValueError(
+                f"`{name}` has a shuffled index, so it could be read by that or by position. If the dataset is in the "
+                f"same order, pass `{name}=values.to_numpy()`. If the index holds each sample's row in the "
+                "source, pass the values of all its rows, with `sort_index()`."
             )
         return None
 
@@ -231,6 +243,19 @@ class Catalog:
             )
         return value.loc[index]
 
+    def _is_a_column(self, values: Any) -> bool:
+        "Are these, by `idx`, a column of the table, or all the same? Then they are on the right rows."
+        given = pd.Series(values) if values.ndim == 1 else None
+        if given is None or given.nunique(dropna=False) == 1:
+            return given is not None
+        for _, cells in table_columns(self._root, list(self.items.columns)).items():
+            if given.dtype.kind in "biuf" and cells.dtype.kind in "biuf":
+                if np.allclose(given.astype(float), cells.astype(float), 1e-5, 1e-6 * given.astype(float).std(), True):
+                    return True
+            elif given.astype(object).tolist() == cells.astype(object).tolist():
+                return True
+        return False
+
     def placed(self, name: str, values: Any) -> Any:
         "Values that cover the training split or the whole source, in `idx` order."
         rows, total = self.split or (None, self.n)
@@ -251,12 +276,10 @@ class Catalog:
             at[members] = np.arange(length)
             return values[at]
         if rows is not None and length == total:
-            if self._is_table and not np.array_equal(rows, np.arange(self.n)):
-                warnings.warn(
-                    f"`{name}` is matched to rows by the DataFrame's index, since fastai does not keep their "
-                    "positions. That is wrong if the DataFrame was reordered without `reset_index`. A column name or "
-                    "a Series is always safe.",
-                    stacklevel=2,
+            if self._is_table and not (_ascending(rows) or self._is_a_column(values[rows])):
+                raise ValueError(
+                    f"`{name}` has a value for each row of the DataFrame, but fastai has shuffled the rows and does "
+                    "not keep their positions. Pass a column name, or `pd.Series(values, index=df.index)`."
                 )
             return values[rows]
         split, source = (self.n, total) if members is None else (len(members), self.n)

@@ -110,6 +110,15 @@ def _columns(batch: Any, n: int) -> list[Any]:
     return [column for part in parts for column in _columns(part, n)]
 
 
+def is_reordering(before: Any, after: Any) -> bool:
+    "Are these two tensors of the same rows, in another order? Labels that were only renamed are not."
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor) and before.shape == after.shape and after.ndim):
+        return False
+    old, new = ([row.tobytes() for row in as_array(part).reshape(len(part), -1)] for part in (before, after))
+    is_renaming = len(set(zip(old, new))) == len(set(old)) <= len(old) / 2
+    return old != new and sorted(old) == sorted(new) and not is_renaming
+
+
 def check_rows(batch: Any, n: int) -> None:
     "Refuse a batch in which nothing has `n` rows."
     if isinstance(batch, tuple | list) and len(batch) and type(batch[-1]) is Tensor and batch[-1].shape[:1] == (n,):

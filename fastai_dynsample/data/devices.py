@@ -10,7 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -61,13 +60,24 @@ def as_losses(values: Any) -> Tensor:
     return torch.stack([part.reshape(()) if part.numel() == 1 else part for part in parts])
 
 # %% ../../nbs/data/devices.ipynb #c40aa516
-_WRITES = re.compile(
-    r"[^_].*_|__(set|setitem|i[a-z]{2,8})__"
-)  # The names of the calls that change their first argument
+_WRITES = re.compile(r"[^_].*_|__(set|setitem|i[a-z]{2,8})__")  # The calls that change their first argument
+_PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
 
 
-class Portable(Tensor):
-    "A tensor on the host that goes to the device of whatever it is combined with. A change in place stays on the host."
+def _along_the_rows(weights: Tensor, losses: Tensor) -> Tensor:
+    "Broadcasting would give each of a column's losses every weight."
+    if weights.ndim != 1 or losses.ndim < 2 or len(weights) < 2 or len(losses) != len(weights):
+        return weights
+    if losses.shape[-1] == len(weights):
+        raise ValueError(
+            f"The losses have shape {tuple(losses.shape)}, so either axis could be the batch. Average each sample's "
+            "losses first, or multiply by `weights[:, None]`."
+        )
+    return weights.view(-1, *[1] * (losses.ndim - 1)) if losses.shape[-1] == 1 else weights
+
+
+class RowWeights(Tensor):
+    "Weights that go to the device of what they are combined with, and multiply a column of losses row by row."
 
     @classmethod
     def __torch_function__(
@@ -79,10 +89,13 @@ class Portable(Tensor):
                 result = func(*args, **kwargs or {})
                 stays = type(result) is Tensor and result.is_cpu and func.__name__ != "__get__"
                 return result.as_subclass(cls) if stays else result
-            device = device_in(others)
-            args, kwargs = mapped(
-                (args, kwargs), lambda t: sent(t.as_subclass(Tensor), device) if type(t) is cls else t
-            )
+
+            def plain_weights(weights: Tensor) -> Tensor:
+                weights = weights.as_subclass(Tensor)
+                weights = sent(weights, device_in(others)) if weights.is_cpu else weights
+                return _along_the_rows(weights, others[0]) if func.__name__ in _PRODUCTS else weights
+
+            args, kwargs = mapped((args, kwargs), lambda t: plain_weights(t) if type(t) is cls else t)
         return func(*args, **kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -90,11 +103,3 @@ class Portable(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return bare(self).clone()
-
-
-_has_device = cache(torch.accelerator.is_available)  # With no GPU, a CUDA build looks for the driver at each call
-
-
-def portable(tensor: Tensor) -> Tensor:
-    "`tensor` as a `Portable`, if there is any device to go to."
-    return tensor.as_subclass(Portable) if _has_device() else tensor

@@ -20,7 +20,7 @@ from fastai.torch_core import to_device
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.data.collate import check_rows
+from fastai_dynsample.data.collate import check_rows, is_reordering
 from fastai_dynsample.data.feeds import Bookmark, FastaiFeed, TorchFeed
 from fastai_dynsample.data.source import borrowed_rng, read_loader
 
@@ -35,6 +35,7 @@ class Feed:
     def __init__(self, dl: Any, traced: bool = True, counts_rows: bool = True) -> None:
         "Unless `traced`, nobody reads the rows. Unless it `counts_rows`, a batch may have several for each sample."
         self.dl, self.counts_rows, self.probed = dl, traced and counts_rows, not traced
+        self.checks_order = traced  # Of the first batch, across `after_batch`
         self.device: Any = None  # The rank's, which comes before the loader's own
         self.torch_feed = None if isinstance(dl, DataLoader) else TorchFeed(dl)
 
@@ -62,7 +63,8 @@ class Feed:
             if generators and bookmark.workers is not None:
                 bookmark.workers |= generators
             if self.torch_feed is None:
-                batch = self._finish(batch, None if stats is None else (rows.idx, stats))
+                batch = self._finish(batch, None if stats is None else (rows.idx, stats), self.checks_order)
+                self.checks_order = False
             if self.counts_rows:
                 check_rows(batch, len(rows.idx))
             yield rows, batch
@@ -78,17 +80,25 @@ class Feed:
             return self.dl.collate_fn([self.dl.dataset[i] for i in idx.tolist()])
         return self._finish(self.dl.do_batch([self.dl.do_item(i) for i in idx.tolist()]), None)
 
-    def _finish(self, batch: Any, context: tuple[Array, SampleStats] | None) -> Any:
+    def _finish(self, batch: Any, context: tuple[Array, SampleStats] | None, checks_order: bool = False) -> Any:
         "What a fastai loader does to a batch in the main process."
         if self.dl.pin_memory and type(batch) is list:
             batch = tuple(batch)
+        last = batch[-1] if checks_order and isinstance(batch, tuple | list) and len(batch) else None
+        loaded = last.clone() if isinstance(last, torch.Tensor) and last.ndim == 1 else None
         if (device := self.dl.device if self.device is None else self.device) is not None:
             batch = to_device(batch, device)
         token = training_batch.set(context)
         try:
-            return self.dl.after_batch(batch)
+            batch = self.dl.after_batch(batch)
         finally:
             training_batch.reset(token)
+        if loaded is not None and isinstance(batch, tuple | list) and is_reordering(loaded, batch[-1]):
+            raise ValueError(
+                "The loader's `after_batch` reorders the rows, so they cannot be traced to indices. Sort the items in "
+                "`before_batch`, or order them with a policy's `arrange`."
+            )
+        return batch
 
 
 def unwrap(dl: Any) -> tuple[Any, Plan | None]:

@@ -6,7 +6,6 @@
 __all__ = ['UnreducedLoss']
 
 # %% ../../nbs/data/loss.ipynb #1d4f6cfb
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -56,7 +55,8 @@ MADE_IN_THE_MODEL = (
 class SampleLosses:
     "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
 
-    logits: Callable[[Any], Any] | None = None  # An older export lacks it, and the next three
+    logits: Callable[[Any], Any] | None = None  # An older export lacks it, and the next four
+    sums_copies = False  # Do two copies of a row have twice its loss? Known if they stand in for it
     axes: Axes | None = None  # Those of the output and the targets, unless they are batch-first
     as_given: bool | None = None  # Does the loss need the precision that it trains in? None until it has run
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # As it trains in
@@ -134,6 +134,25 @@ class SampleLosses:
         "The definition: one call a sample."
         return as_losses([self._reduced(*self._some(pred, yb, slice(i, i + 1), bs)) for i in range(bs)])
 
+    def by_pairs(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
+        "For a loss that squeezes the batch axis out of one row: one call on two copies of each sample."
+        return as_losses([self._of_copies(pred, yb, bs, i, 2) for i in range(bs)]) / (2 if self.sums_copies else 1)
+
+    def _of_copies(self, pred: Any, yb: tuple[Any, ...], bs: int, row: int, copies: int) -> Tensor:
+        pred, *targets = take_rows((pred, *yb), torch.full((copies,), row), bs, self.axes)
+        return self._reduced(pred, tuple(targets))
+
+    def _rows_by_pairs(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor | None:
+        "None unless a third copy leaves the loss as it is, or adds as much again. Else it compares the rows."
+        self.sums_copies = False
+        pairs = self.by_pairs(pred, yb, bs)
+        row = int(pairs.nan_to_num().abs().argmax())
+        ratio = float(self._of_copies(pred, yb, bs, row, 3)) / float(pairs[row])
+        if min(abs(ratio - 1), abs(ratio - 1.5)) > 1e-3:
+            return None
+        self.sums_copies = ratio > 1.25
+        return pairs / (2 if self.sums_copies else 1)
+
     def unreduced(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "One call with `reduction='none'`."
         with self._reducing("none") as loss_func:
@@ -173,7 +192,9 @@ class SampleLosses:
     def _choose(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
         "Measure a batch by every route, and keep the best if the batch can tell them apart."
         device, whole = device_in(pred), self._reduced(pred, yb)
-        rows: Tensor | None = attempt(device, self.by_rows, pred, yb, bs)
+        slow_route, rows = "by_rows", attempt(device, self.by_rows, pred, yb, bs)
+        if rows is None and bs > 1 and not is_stock(self.loss_func):
+            slow_route, rows = "by_pairs", attempt(device, self._rows_by_pairs, pred, yb, bs)
         if rows is not None and bs > 1 and not is_stock(self.loss_func) and self._reads_more_rows(pred, yb, bs):
             rows = None
         if rows is not None and bs > 1 and self._ignores_the_rows(pred, yb, bs, rows):
@@ -184,8 +205,9 @@ class SampleLosses:
         fast = {name: attempt(device, getattr(self, name), pred, yb, bs) for name in names}
         fast_routes: dict[str, Tensor] = {name: losses for name, losses in fast.items() if losses is not None}
         if rows is not None and not whole.isfinite():
-            return rows
-        route, losses = "", rows
+            return torch.as_tensor(rows)
+        route = ""
+        losses: Tensor | None = rows
         if rows is not None and _accounts_for(rows, float(whole)):
             rows = rows.to(device)
             defined = rows.isfinite()
@@ -194,7 +216,7 @@ class SampleLosses:
                 for name, got in fast_routes.items()
                 if torch.allclose(got[defined], rows[defined], 1e-3, 1e-5 * float(rows[defined].abs().max()))
             )
-            route = next(agree, "by_rows")
+            route = next(agree, slow_route)
             losses = fast_routes.get(route, rows)
         elif "unreduced" in fast_routes and self._one_for_each_row(pred, yb, bs):
             route, losses = "unreduced", fast_routes["unreduced"]
@@ -256,22 +278,19 @@ def is_stock(loss_func: Any) -> bool:
     return str(getattr(inner, "__module__", "")).startswith(("torch.nn.", "fastai.")) and not has_network
 
 
-def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
-    "Is the loss a sum over the `bs` rows? A user's own is tried on the batch, and on two copies of it."
+def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int, axes: Axes | None = None) -> bool | None:
+    "Is the loss a sum over the `bs` rows? A user's own is tried on the batch and on two copies. None if unclear."
     reduction, batch = option(loss_func, "reduction"), plain((pred, *yb))
-    if not is_stock(loss_func):
-        doubled = take_rows(batch, torch.arange(2 * bs) % bs, bs)
-        with torch.no_grad(), untouched(device := device_in(pred), inner_loss(loss_func)):
-            ratio = attempt(device, lambda: float(loss_func(*doubled)) / float(loss_func(*batch)))
-        if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
-            return bool(ratio > 1.5)
-        if reduction is None:
-            warnings.warn(
-                "Batches differ in size, and a trial did not show whether the loss is a mean or a sum over the batch. "
-                "It is taken for a mean. To say which it is, set `loss_func.reduction` to 'mean' or 'sum'.",
-                stacklevel=2,
-            )
-    return bool(reduction == "sum")
+    if is_stock(loss_func):
+        return bool(reduction == "sum")
+    with torch.no_grad(), untouched(device := device_in(pred), inner_loss(loss_func)):
+        doubled = attempt(device, take_rows, batch, torch.arange(2 * bs) % bs, bs, axes)
+        ratio = attempt(device, lambda: float(loss_func(*doubled)) / float(loss_func(*batch)))
+    if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
+        return bool(ratio > 1.5)
+    if reduction is not None:
+        return bool(reduction == "sum")
+    return False if ratio is not None and ratio < 1.5 else None
 
 
 def _accounts_for(rows: Tensor, whole: float) -> bool:

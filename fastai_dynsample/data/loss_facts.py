@@ -7,9 +7,12 @@ __all__ = []
 
 # %% ../../nbs/data/loss_facts.ipynb #4f190ae9
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.loss import inner_loss, is_stock, option, unwrapped
 
 # %% ../../nbs/data/loss_facts.ipynb #f9c9adbc
@@ -38,6 +41,21 @@ class LossFacts:
     smoothing: float = 0.0  # Its label smoothing
     has_class_weights: bool = False  # Has it a `weight` or a `pos_weight`?
     steepest_from: float = math.inf  # The loss past which its gradient grows no more: 0 for L1
+    pulls: tuple[Array, Array] | None = field(default=None, compare=False)  # If a trial has shown them: see `pulls`
+
+    def smoothed(self, shares: Array) -> Array:
+        "`shares`, which add up to 1 on the first axis, as label smoothing leaves them."
+        return (1 - self.smoothing) * shares + self.smoothing / len(shares)
+
+    def taught(self, shares: Array) -> Array:
+        "The shares that a model learns from labels with these. Tags have a row for 'without' and one for 'with'."
+        if self.pulls is None or self.pulls[0].ndim != shares.ndim:
+            return self.smoothed(shares)
+        own, spread = (part[..., : shares.shape[-1]] for part in self.pulls)  # The model may have further outputs
+        if own.shape != shares.shape:
+            return self.smoothed(shares)
+        pulled = own * shares + spread
+        return np.asarray(pulled / pulled.sum(0))
 
     @classmethod
     def of(cls, loss_func: Any) -> "LossFacts":

@@ -6,10 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/data/source.ipynb #ff64983a
+import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,14 @@ def author(obj: object, method: str) -> str | None:
     return getattr(func, "__qualname__", "").split(".")[0] if stock else None
 
 
+def callers() -> Iterator[FrameType]:
+    "The calls that are under way, the nearest first. A loader is not told who is reading it."
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def generator_states(device: torch.device | None = None) -> dict[str, Any]:
     "The states of Python's, NumPy's and torch's global generators, and of an accelerator's."
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state().numpy()}
@@ -43,11 +53,14 @@ def generator_states(device: torch.device | None = None) -> dict[str, Any]:
 
 def set_generator_states(states: dict[str, Any], device: torch.device | None = None) -> None:
     "The reverse of `generator_states`."
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    version, words, gauss = states["python"]
+    random.setstate((version, tuple(words), gauss))  # Pinning a worker's batch may have made lists of its tuples
+    np.random.set_state(tuple(states["numpy"]))
     torch.set_rng_state(torch.from_numpy(states["cpu"]))
     if device is not None and device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(torch.from_numpy(states[device.type]), device)
+        module, state = torch.get_device_module(device), torch.from_numpy(states[device.type])
+        if not torch.equal(module.get_rng_state(device), state):  # Setting it makes cuDNN seed its dropout again
+            module.set_rng_state(state, device)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class Targets:
     claimed: bool = False  # From an attribute, such as `.targets`, that the dataset's `__getitem__` may not follow
     skipped: Array | None = None  # Samples that raised `SkipItemException` when read
     has_rival: bool = False  # Are they the last of several parts of an item that could each be the label?
+    parts: int = 2  # Of an item
 
 
 def _label(target: Any) -> Any:
@@ -192,7 +193,8 @@ def _joined_targets(datasets: list[Any]) -> Targets | None:
         return None
     vocab = parts[0].vocab if all(part.vocab == parts[0].vocab for part in parts) else None
     values = np.concatenate([part.values for part in parts])
-    return Targets(values, vocab, any(part.claimed for part in parts), None, any(part.has_rival for part in parts))
+    claimed, has_rival = any(part.claimed for part in parts), any(part.has_rival for part in parts)
+    return Targets(values, vocab, claimed, None, has_rival, parts[0].parts)
 
 
 def stored_targets(dataset: Any) -> Targets | None:
@@ -206,7 +208,8 @@ def stored_targets(dataset: Any) -> Targets | None:
         with borrowed_rng():
             found = Targets(_from_list(tl), vocab, claimed=author(dataset, "__getitem__") is None)
     elif is_plain(dataset, tud.TensorDataset) and len(dataset.tensors) > 1:
-        found = Targets(as_array(dataset.tensors[-1]), vocab, has_rival=_has_rival(dataset.tensors[1:-1], 1))
+        has_rival = _has_rival(dataset.tensors[1:-1], 1)
+        found = Targets(as_array(dataset.tensors[-1]), vocab, has_rival=has_rival, parts=len(dataset.tensors))
     elif isinstance(targets := getattr(dataset, "targets", None), Sized) and len(targets) == len(dataset):
         if getattr(dataset, "target_transform", None) is None:
             values = column(targets)
@@ -235,4 +238,6 @@ def loaded_targets(dataset: Any, pool: Array) -> Targets:
             found[i] = as_cell(_label(item[-1]))
     filler = next(iter(found.values()), None)
     values = column([found.get(i, filler) for i in range(len(dataset))])
-    return Targets(values, skipped=np.setdiff1d(pool, list(found)), has_rival=_has_rival(item[1:-1], 0))
+    return Targets(
+        values, skipped=np.setdiff1d(pool, list(found)), has_rival=_has_rival(item[1:-1], 0), parts=len(item)
+    )

@@ -6,7 +6,6 @@
 __all__ = ['AdjustLogits']
 
 # %% ../../nbs/policies/adjust.ipynb #ccac26fd
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ import pandas as pd
 
 from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some
 from fastai_dynsample.core.labels import Classes, Tags, as_labels
-from fastai_dynsample.core.priors import Memberships, log_shares, smoothing_limit
+from fastai_dynsample.core.priors import Memberships, as_logits, mixes_classes, rate_spread, shares_of
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
@@ -35,12 +34,6 @@ def _check_loss(ctx: Context) -> None:
         raise ValueError(
             "AdjustLogits adds to logits, but the loss function takes probabilities. Take the sigmoid out of the "
             "model, and use BCEWithLogitsLossFlat."
-        )
-    if ctx.loss.has_class_weights:
-        warnings.warn(
-            "The loss function has a `weight` or a `pos_weight`, which AdjustLogits does not undo. The outputs will "
-            "lean towards the heavier classes, beyond `prior`. Remove it, or give the weights to WeightSamples.",
-            stacklevel=2,
         )
 
 
@@ -92,10 +85,13 @@ def _hard_targets(found: Classes | Tags, are_given: bool, ctx: Context) -> Membe
 
 
 def _pull(ctx: Context) -> Array:
-    "How much each sample counts in the epoch. Whole groups make steps of unlike sizes, and each step takes a mean."
-    sizes = None if ctx.whole_groups is None else ctx.step_sizes
-    visits = np.bincount(ctx.drawn, None if sizes is None else np.repeat(sizes.mean() / sizes, sizes), ctx.n)
+    "How much each sample counts in the epoch."
+    visits = np.bincount(ctx.drawn, minlength=ctx.n)
     return np.asarray(visits * (1.0 if ctx.weights is None else ctx.weights))
+
+
+_FOR_TAGS = 0.5  # The default `strength` towards even odds. With all of it, a model predicts rare tags far too often
+_MATTERS = 0.1  # A shift that is off by less moves a probability by under a tenth of itself
 
 # %% ../../nbs/policies/adjust.ipynb #5cd072d7
 class AdjustLogits(SamplePolicy):
@@ -107,7 +103,7 @@ class AdjustLogits(SamplePolicy):
         self,
         prior: str | Mapping[Any, float] = "even",  # 'even', 'natural' (as in the training set), or {class: share}
         *,
-        strength: float = 1.0,  # How far to go from the training set's class shares (0) to `prior` (1)
+        strength: float | None = None,  # From the training set's shares (0) to `prior` (1). See the default below
         labels: Any = None,  # A column name, an array or a function of the item. By default, the dataset's targets
         multi_label: bool | None = None,  # True for a sigmoid on each output, False for a softmax. None detects it
         seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
@@ -122,7 +118,8 @@ class AdjustLogits(SamplePolicy):
         )
         if multi_label not in (None, True, False):
             raise ValueError(f"`multi_label` must be True, False or None, got {multi_label!r}.")
-        self.strength, self.labels, self.multi_label = number("strength", strength, 0, 1), labels, multi_label
+        self.strength = None if strength is None else number("strength", strength, 0, 1)
+        self.labels, self.multi_label = labels, multi_label
 
     def prepare_plans(self, ctx: Context) -> None:
         ctx.require("drawn")
@@ -136,9 +133,8 @@ class AdjustLogits(SamplePolicy):
             raise ValueError(
                 "AdjustLogits needs at least two classes in the training data. Check the labels and the split."
             )
-        natural = log_shares(totals, size, 1, is_multi)[self._known]
-        prior = natural if self.prior == "natural" else self._log_prior(ctx)
-        self._wanted = natural + self.strength * (prior - natural)
+        self._natural = shares_of(totals, size, is_multi)
+        self._prior = self._natural if self.prior == "natural" else self._given_prior(ctx)
 
     def _read_targets(self, ctx: Context) -> None:
         are_given = self.labels is not None
@@ -161,54 +157,63 @@ class AdjustLogits(SamplePolicy):
             self._is_multi_label = has_tags
 
     def check_first_batch(self, idx: Array, target: Array) -> None:
-        if (differ := self._targets.differ(idx, target)).any():
-            at = int(differ.argmax())
-            message = (
-                f"The loss gets the target {target[at].tolist()} for idx {idx[at]}, but AdjustLogits has another label "
-                "for it, so it would shift the wrong outputs. Pass `labels=` with the classes, or the columns of "
-                "tags, numbered as the model's outputs are."
-            )
-            if self._knows_the_loss:
-                raise ValueError(message)
-            warnings.warn(f"{message} If the loss function renumbers its targets, ignore this.", stacklevel=2)
+        if not (differ := self._targets.differ(idx, target)).any():
+            return
+        may_be_renumbered = self.labels is not None and not self._knows_the_loss and target.size == len(idx)
+        if may_be_renumbered and self._targets.idx is None and not np.ptp(target.ravel() - self._targets.outputs[idx]):
+            return  # As by a loss that takes labels from 1
+        at = int(differ.argmax())
+        raise ValueError(
+            f"The loss gets the target {target[at].tolist()} for idx {idx[at]}, but AdjustLogits has another label for "
+            "it, so it would shift the wrong outputs. Pass `labels=` with the classes, or the columns of tags, "
+            "numbered as the model's outputs are. If the loss function renumbers its targets, do that in the dataset."
+        )
 
-    def _log_prior(self, ctx: Context) -> Array:
-        "For the known outputs: the log of each class's share in `prior`, or the log odds of each tag."
+    def _given_prior(self, ctx: Context) -> Array:
+        "Each output's share in `prior`. An output that is not known keeps its own."
         outputs = np.flatnonzero(self._known).tolist()
+        shares = self._natural[-1].copy() if self._is_multi_label else self._natural.copy()
         if isinstance(self.prior, str):
-            shares = np.full(len(outputs), 0.5)
+            shares[outputs] = 0.5
         else:
             names = ctx.vocab or range(len(self._known))
-            shares = for_classes("prior", self.prior, [names[output] for output in outputs], names)
-        if self._is_multi_label and shares.max() >= 1:
-            raise ValueError(f"For tags, `prior` holds the share of samples with each, below 1, got {shares.max():g}.")
-        return log_shares(shares, 1, 0, self._is_multi_label)
+            shares[outputs] = for_classes("prior", self.prior, [names[output] for output in outputs], names)
+        if self._is_multi_label and (most := shares[outputs].max()) >= 1:
+            raise ValueError(f"For tags, `prior` holds the share of samples with each, below 1, got {most:g}.")
+        return shares_of(shares, 1, self._is_multi_label)
+
+    def _wanted(self, ctx: Context) -> Array:
+        "The logits that the model is to give where the input says nothing."
+        default = _FOR_TAGS if self._is_multi_label and self.prior == "even" else 1.0
+        natural, prior = (as_logits(ctx.loss.smoothed(shares), 1e-30) for shares in (self._natural, self._prior))
+        return np.asarray(natural + (default if self.strength is None else self.strength) * (prior - natural))
 
     def shift_logits(self, ctx: Context) -> Any:
         weights = _pull(ctx)
-        totals, whole = self._targets.totals(weights), float(weights.sum())
+        totals = self._targets.totals(weights)
         if not totals.any():
             return None
-        planned = log_shares(totals, whole, 0.5 * whole / len(ctx.drawn), self._is_multi_label)  # Half a visit
-        shift = np.zeros(len(totals))
-        shift[self._known] = planned[self._known] - self._wanted
-        self._warn_of_limits(shift, ctx)
+        taught = ctx.loss.taught(shares_of(totals, float(weights.sum()), self._is_multi_label))
+        planned = as_logits(taught, least=0.5 / len(ctx.drawn))  # Half a visit
+        shift = np.where(self._known, planned - self._wanted(ctx), 0)
+        if self.prior == "natural":
+            self._refuse_other_cells(shift, ctx)
         values = np.stack([np.zeros(len(shift)), shift], 1) if self._is_multi_label else shift
         return dict(enumerate(values.tolist())) if ctx.vocab is None else values
 
-    def _warn_of_limits(self, shift: Array, ctx: Context) -> None:
-        if ctx.loss.smoothing and np.ptp(shift) > smoothing_limit(ctx.loss.smoothing, len(shift)) - 1:
-            warnings.warn(
-                f"Label smoothing of {ctx.loss.smoothing:g} gives every class some probability, and this shift of the "
-                "logits is so large that it can make a class win on that alone. Lower the smoothing, or bring the "
-                "epoch's class shares nearer to `prior` with BalanceClasses.",
-                stacklevel=2,
-            )
-        cells = ctx.quotas and ctx.quotas.classes
-        if self.prior == "natural" and cells and not self._targets.determine(cells.codes, ctx.pool):
-            warnings.warn(
-                "The samples are balanced by more than their class, such as by site, source or group. AdjustLogits "
-                "shifts all samples alike, so the probabilities can be wrong inside each of those. For true ones, "
-                "balance by class alone.",
-                stacklevel=2,
-            )
+    def _refuse_other_cells(self, shift: Array, ctx: Context) -> None:
+        "All samples get one shift. It gives true probabilities only if the draw moves the odds of all of them alike."
+        quotas = ctx.quotas
+        if quotas is None or quotas.classes is None or self._targets.idx is not None:
+            return
+        cells, classes = quotas.classes.codes[ctx.pool], self._targets.outputs[ctx.pool]
+        rates = quotas.counts / np.maximum(quotas.classes.count(ctx.pool), 1)
+        if rate_spread(rates[cells], classes) <= _MATTERS:
+            return
+        if mixes_classes(cells, classes) and np.ptp(shift[self._known]) <= _MATTERS:  # The draw ignores the class
+            return
+        raise ValueError(
+            "The samples are balanced by more than their class, such as by site, source or group. AdjustLogits shifts "
+            "all samples alike, so with 'natural' the probabilities would be wrong inside each of those. For true "
+            "ones, balance by class alone. If you balance only by site or source, leave out AdjustLogits."
+        )

@@ -15,35 +15,21 @@ import pandas as pd
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut_bins
 from fastai_dynsample.core.checks import Array, as_array, choice, whole
-from fastai_dynsample.core.labels import check_names
+from fastai_dynsample.core.labels import Classes, check_names
 from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.training.answers import Batches
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
 # %% ../../nbs/policies/bins.ipynb #857b0d97
-def warn_of_class_weights(ctx: Context, key: str) -> None:
-    "For a policy whose batches hold samples that are alike in `key`."
-    if ctx.loss.takes == "softmax" and ctx.loss.has_class_weights:
-        warnings.warn(
-            f"Cross-entropy divides by the batch's total class `weight`. If {key} goes with class, a batch holds "
-            "mostly one class, and its weight cancels out. Use a plain loss, and give each sample's weight to "
-            "WeightSamples.",
-            stacklevel=2,
-        )
-
-
-def _warn_of_numbers_as_text(names: list[Any]) -> None:
-    "`names` are the bins, in the order in which they train."
+def _in_order(bins: Classes) -> Array:
+    "Each sample's bin, numbered in the order in which they train. Text that spells numbers goes by their size."
+    codes, names = bins.in_sorted_order()
     if isinstance(names[0], str) and names == sorted(names, key=str):
         numbers = pd.to_numeric(pd.Series(names), errors="coerce")
-        if not (numbers.hasnans or numbers.is_monotonic_increasing):
-            at = int((numbers.diff() < 0).argmax())
-            warnings.warn(
-                f"`bins` holds numbers as text, so {names[at - 1]!r} trains before {names[at]!r}. To go by their "
-                "size, pass `bins=pd.to_numeric(values)`.",
-                stacklevel=2,
-            )
+        if not numbers.hasnans:
+            return np.asarray(numbers.to_numpy().argsort(kind="stable").argsort().astype(codes.dtype)[codes])
+    return codes
 
 # %% ../../nbs/policies/bins.ipynb #f7ab0b65
 class BatchByBin(SamplePolicy):
@@ -92,18 +78,21 @@ class BatchByBin(SamplePolicy):
             found = check_names("bins", ctx.groups(self.bins, "bins"), ctx.pool, may_be_blank=True)
         else:
             found = ctx.groups(self._consecutive(self.sizes, ctx), "sizes")
-        self._bins, names = found.in_sorted_order()
-        if not self.shuffle_bins:
-            _warn_of_numbers_as_text(names)
-        warn_of_class_weights(ctx, "the bin")
-        if self.last == "drop" and 0 < (small := int((found.sizes < ctx.bs).sum())) < len(found.sizes):
-            warnings.warn(
-                f"With last='drop', {small} bins that are smaller than a batch of {ctx.bs} never train.", stacklevel=2
-            )
+        self._bins = found.in_sorted_order()[0] if self.shuffle_bins else _in_order(found)
 
     def arrange_batches(self, idx: Array, ctx: Context) -> Batches:
         bins = self._bins[idx]
-        plan = cut_bins(idx[stable_order(bins)], np.bincount(bins), ctx.bs, self.last, min(self.min_bs, ctx.bs))
+        sizes = np.bincount(bins)
+        if (
+            self.last == "drop"
+            and sizes.max() >= ctx.bs
+            and (small := np.count_nonzero((sizes > 0) & (sizes < ctx.bs)))
+        ):
+            warnings.warn(
+                f"With last='drop', {small} bins do not train: the epoch has less than a batch of {ctx.bs} from each.",
+                stacklevel=2,
+            )
+        plan = cut_bins(idx[stable_order(bins)], sizes, ctx.bs, self.last, min(self.min_bs, ctx.bs))
         plan = by_length(plan, Layout(ctx.bs, ctx.shuffle, lengths=ctx.lengths), ctx.rng)
         plan = plan.take(ctx.rng.permutation(plan.steps)) if self.shuffle_bins else plan
         return Batches(plan.idx, plan.counts, plan.bins, pad_to=plan.widths, starts=plan.starts)

@@ -181,6 +181,10 @@ class SkipEasy(SamplePolicy):
             ctx.notes["weights"] = weights
         return drawn, weights
 
+    def loss_weight(self, ctx: Context) -> Array | None:
+        "Having this hook tells a loop, from its first epoch, that there will be weights."
+        return ctx.draw_weights
+
     def _smooth_in(self, idx: Array, losses: Array, memory: float) -> Array:
         "Add these to the smoothed losses, and give what those were."
         before: Array = self._smooth[idx]

@@ -13,7 +13,6 @@ import numpy as np
 
 from fastai_dynsample.core.checks import Array, as_numbers, inside, number
 from fastai_dynsample.core.lengths import Lengths, batches_by_length
-from fastai_dynsample.policies.bins import warn_of_class_weights
 from fastai_dynsample.training.answers import Batches
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
@@ -74,26 +73,38 @@ class BatchByLength(SamplePolicy):
 
     def prepare_plans(self, ctx: Context) -> None:
         lengths = _as_lengths(self._given(ctx), ctx)
-        if self.max_tokens is not None and len(bad := np.flatnonzero(ctx.allowed & (lengths > self.max_tokens))):
+        if self.max_tokens is not None and ctx.fixed_shape:
             raise ValueError(
-                f"`max_tokens` is {self.max_tokens:.10g}, but {_first_of(bad, ctx)} has length {lengths[bad[0]]:.10g}. "
-                f"Truncate the long samples, or raise `max_tokens` to at least {lengths.max():.10g}."
+                "`fixed_shape` pads all batches to one size, but BatchByLength chooses a size for each. Leave out "
+                "`fixed_shape` or `max_tokens`."
             )
         self._lengths = Lengths.of(lengths)
+        if not ctx.may_leave_out:  # Else each epoch's samples are checked
+            self._refuse_long_samples(ctx)
         if len(self._lengths.values) == 1 < len(ctx.pool):
             warnings.warn(
                 f"Every sample has length {lengths[0]:.10g}, so BatchByLength saves no padding. Give the lengths of "
                 "the inputs before padding, and pad each batch in the collate function.",
                 stacklevel=2,
             )
-        warn_of_class_weights(ctx, "length")
+
+    def _refuse_long_samples(self, ctx: Context) -> None:
+        if self.max_tokens is None or self._lengths.values[0] <= self.max_tokens:
+            return
+        lengths = self._lengths.values[self._lengths.codes]
+        if len(bad := np.flatnonzero(ctx.allowed & (lengths > self.max_tokens))):
+            raise ValueError(
+                f"`max_tokens` is {self.max_tokens:.10g}, but {_first_of(bad, ctx)} has length {lengths[bad[0]]:.10g}. "
+                f"Truncate the long samples, or raise `max_tokens` to at least {lengths[bad].max():.10g}."
+            )
 
     def arrange_batches(self, idx: Array, ctx: Context) -> Batches:
+        self._refuse_long_samples(ctx)
         if not ctx.shuffle or (ctx.quotas is not None and not ctx.quotas.spread):
             idx = ctx.rng.permutation(idx)
         if self.max_tokens is None:
             idx, rows = idx[: ctx.kept(len(idx))], np.full(len(self._lengths.values), ctx.bs)
         else:
-            rows = np.minimum(self.max_tokens // self._lengths.values, max(len(idx), 2)).astype(np.int64)
+            rows = np.clip(self.max_tokens // self._lengths.values, 1, max(len(idx), 2)).astype(np.int64)
         plan = batches_by_length(idx, self._lengths, rows, ctx.world_size, ctx.rng)
-        return Batches(plan.idx, plan.counts, plan.bins, plan.widths, plan.starts, self.max_tokens is not None)
+        return Batches(plan.idx, plan.counts, plan.bins, plan.widths, plan.starts)

@@ -6,7 +6,6 @@
 __all__ = ['PruneSamples']
 
 # %% ../../nbs/policies/prune.ipynb #1ed3f1a4
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from fastai_dynsample.core.checks import Array, function, indices, mask, whole
-from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.core.stats import SampleStats, only_of
 from fastai_dynsample.training.context import Context
 from fastai_dynsample.training.policy import SamplePolicy
 
@@ -95,13 +94,22 @@ class PruneSamples(SamplePolicy):
 
     def prepare_plans(self, ctx: Context) -> None:
         if self.when is not None:
-            some_unseen = ctx.kept(len(ctx.pool)) < ctx.n
-            if not self._hits_in_trial(ctx, some_unseen) and some_unseen and self._hits_in_trial(ctx, False):
-                warnings.warn(
-                    "`when` picks nothing while any loss is NaN, as it is for samples that the loader has left out. "
-                    "Use np.nanmean, np.nanmedian or np.nanquantile.",
-                    stacklevel=2,
-                )
+            self._stops_at_nan = self._hits_in_trial(ctx, gap=False) and not self._hits_in_trial(ctx, gap=True)
+
+    def _hits(self, stats: SampleStats) -> Array:
+        "A condition like `loss < np.median(loss)` picks nothing beside a NaN. It then sees just the measured samples."
+        if self.when is None:
+            return np.zeros(stats.n, bool)
+        hit = mask("when", self.when(stats), stats.n).copy()
+        if self._stops_at_nan and not hit.any() and 0 < len(measured := np.flatnonzero(stats.has_loss)) < stats.n:
+            try:
+                hit[measured] = mask("when", self.when(only_of(stats, measured)), len(measured))
+            except (ValueError, IndexError) as error:
+                raise ValueError(
+                    "`when` picks nothing while any loss is NaN, as it is for samples that have not trained yet. Use "
+                    "np.nanmean, np.nanmedian or np.nanquantile."
+                ) from error
+        return hit
 
     def _hits_in_trial(self, ctx: Context, gap: bool) -> bool:
         assert self.when is not None
@@ -119,7 +127,7 @@ class PruneSamples(SamplePolicy):
 
     def update_state(self, ctx: Context) -> None:
         stats, visits, acted = ctx.stats, ctx.visits, ctx.acts_in(ctx.epoch)
-        hit = np.zeros(stats.n, bool) if self.when is None else mask("when", self.when(stats), stats.n).copy()
+        hit = self._hits(stats)
         if visits.measured is not None:
             hit[visits.idx[visits.measured]] = True
         visited = (stats.last_epoch == stats.epochs - 1) & (not visits.diverged)

@@ -32,7 +32,8 @@ class KeepTogether(SamplePolicy):
 
     def prepare_plans(self, ctx: Context) -> None:
         self._groups = check_names("groups", ctx.groups(self.groups), ctx.pool)
-        refuse_large_groups(self._groups, ctx.bs)
+        if not ctx.may_leave_out:  # Else each epoch's groups are checked
+            refuse_large_groups(self._groups, ctx.pool, ctx.bs)
 
     def whole_groups(self, ctx: Context) -> Classes:
         return self._groups

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/report/source_rows.ipynb #9ec6c90f
 import os
-import warnings
 from numbers import Real
 from pathlib import PurePath
 from typing import Any
@@ -48,20 +47,9 @@ def split_rows(catalog: Catalog, is_valid: bool, folder: Any) -> pd.DataFrame:
     return pd.DataFrame({**columns, "is_valid": is_valid})
 
 
-def _warn_of_lost_categories(catalog: Catalog) -> None:
-    if lost := [name for name in catalog.dataset.cat_names if (catalog.items[name] == 0).any()]:
-        warnings.warn(
-            f"Some validation rows come back with no value in {lost}. If the source had one, fastai dropped it "
-            "because no training row has it. Pass the source as `df=` to keep every value.",
-            stacklevel=4,
-        )
-
-
 def _source_positions(catalogs: list[Catalog], frame: pd.DataFrame) -> Array:
     "Where each row of `frame`, which joins the splits, was in their source. If they had several, it stays where it is."
     as_joined, splits = np.arange(len(frame)), [catalog.split[0] for catalog in catalogs if catalog.split]
-    if is_a(catalogs[0].dataset, "Tabular") and frame.index.is_unique and frame.index.dtype.kind in "iu":
-        return np.asarray(frame.index.argsort().argsort())
     if len(splits) < len(catalogs) or len({id(catalog.source) for catalog in catalogs}) > 1:
         return as_joined
     rows = np.concatenate(splits)
@@ -74,20 +62,21 @@ def _source_positions(catalogs: list[Catalog], frame: pd.DataFrame) -> Array:
 def source_rows(catalogs: list[Catalog], at: int, folder: Any) -> tuple[pd.DataFrame, Array]:
     "A copy of the whole source in its own order, and the places in it of the samples of split `at`."
     used = [(i, catalog) for i, catalog in enumerate(catalogs) if catalog.n]
+    if is_a(catalogs[at].dataset, "Tabular"):
+        raise ValueError(
+            "Tabular loaders keep only a processed copy of your table, with rounded numbers and filled blanks. Pass "
+            "the DataFrame that they were made from as `df=`."
+        )
     frame = pd.concat([split_rows(catalog, i > 0, folder) for i, catalog in used])
-    for i, catalog in used:
-        if i > 0 and is_a(catalog.dataset, "Tabular"):
-            _warn_of_lost_categories(catalog)
     rows = _source_positions([catalog for _, catalog in used], frame)
     rows, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
-    if absent := rows[-1] + 1 - len(rows):
-        warnings.warn(
-            f"At least {absent} rows of the source are in no split, so the loaders do not hold them. Pass the source "
-            "as `df=` to keep them.",
-            stacklevel=3,
+    has_keys = isinstance(catalogs[at].items, pd.DataFrame)
+    if has_keys and (absent := rows[-1] + 1 - len(rows)):
+        raise ValueError(
+            f"At least {absent} rows of your DataFrame are in none of these loaders, so the result would lack them. "
+            "Pass the DataFrame as `df=`."
         )
     frame, start = frame.iloc[firsts].copy(), sum(catalog.n for catalog in catalogs[:at])
-    has_keys = isinstance(catalogs[at].items, pd.DataFrame)
     return frame if has_keys else frame.reset_index(drop=True), places[start : start + catalogs[at].n]
 
 # %% ../../nbs/report/source_rows.ipynb #845d83b1

@@ -41,7 +41,7 @@ class Batches:
     bins: Array | None = None  # A whole number for each batch. Ranks train on batches of the same bin at each step
     pad_to: Array | int = 0  # Pad a smaller batch to this many rows: one number, or one for each batch
     starts: Array | None = None  # Where each batch starts in `idx`. By default, where the one before it ends
-    equal_weights: bool = False  # True makes a sample weigh the same in a small batch as in a large one
+    equal_weights: bool = True  # A sample weighs the same in any batch. False leaves each batch its own mean
 
 # %% ../../nbs/training/answers.ipynb #e3397e47
 def _counts(name: str, value: Any, n: int, each: str, least: int = 0) -> Array:

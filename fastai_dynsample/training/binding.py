@@ -21,10 +21,9 @@ from fastai_dynsample.training.hooks import (
     ARRANGING,
     Policy,
     SamplingState,
+    check_hooks,
     has_hook,
     hook_of,
-    misfit_hooks,
-    misspelt_hooks,
     record_of,
 )
 from fastai_dynsample.training.packing import checksum
@@ -122,15 +121,7 @@ def _check_usable(policy: Policy, identity: Identity) -> None:
         check_same_data(f"This {name}", shared, identity)
         if (record := record_of(policy)).met == shared.fingerprint:
             record.met = identity.fingerprint
-    for hook in misfit_hooks(policy):
-        warnings.warn(
-            f"`{name}.{hook}` has the name of a SamplePolicy hook, but it takes other arguments, or the policy's own "
-            "hooks call it. So it is taken for a helper, and not called as a hook. If it is a helper, rename it. If "
-            "not, give it the hook's arguments, and do not call it yourself.",
-            stacklevel=2,
-        )
-    for method, hook in misspelt_hooks(policy):
-        warnings.warn(f"`{name}.{method}` is not a hook, so it is not called. Did you mean `{hook}`?", stacklevel=2)
+    check_hooks(policy)
 
 
 def _longest_history(policies: Sequence[Policy]) -> SamplingState | None:

@@ -8,13 +8,15 @@ __all__ = ['Checkpoint']
 # %% ../../nbs/training/checkpoint.ipynb #0ddcc114
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fastai_dynsample.core.checks import whole
+from fastai_dynsample.core.checks import Array, choice, whole
 from fastai_dynsample.data.feeds import Bookmark
+from fastai_dynsample.training.experiment import GROUPS
 from fastai_dynsample.training.learner import LearnerAdapter, Resumer, is_lr_find
-from fastai_dynsample.training.resume import ResumableFit
+from fastai_dynsample.training.resume import ResumableFit, Saving
 from fastai_dynsample.training.step import unmix_loss
 
 # %% ../../nbs/training/checkpoint.ipynb #44b592e9
@@ -27,8 +29,14 @@ class Checkpoint(Resumer):
         self,
         fname: str | os.PathLike[str],  # The file, relative to `learn.path` unless absolute
         every: int | None = None,  # Also save after every so many training batches. None saves only after each epoch
+        *,
+        may_differ: str
+        | Iterable[str] = (),  # Settings that need not be the saved ones, such as 'lr' or ['bs', 'loss']
     ) -> None:
         self.fname, self.every = Path(fname), None if every is None else whole("every", every)
+        groups = [may_differ] if isinstance(may_differ, str) else may_differ
+        self.may_differ = tuple(choice("may_differ", group, GROUPS) for group in groups)
+        self._unsaved: dict[int, dict[str, Array]] = {}  # The ends of its fits that were cancelled or diverged
         self._fit: ResumableFit | None = None  # The one that is under way
         self._fits: list[dict[str, Any]] = []  # Those of this script so far
         self._was_interrupted = False  # Did the last of them end in an error or Ctrl-C?
@@ -38,7 +46,9 @@ class Checkpoint(Resumer):
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _fit=None, _fits=[], _was_interrupted=False, _learner=None)
+        self.__dict__.update(
+            {"may_differ": ()} | state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None
+        )
 
     def __call__(self, event_name: str) -> None:
         "`validate`, `get_preds` and `lr_find` are not part of the fit."
@@ -57,7 +67,8 @@ class Checkpoint(Resumer):
         if self._fit is None:
             if sum(isinstance(cb, Checkpoint) for cb in learn.cbs) > 1:
                 raise ValueError("This fit has two Checkpoints. Pass one: to the Learner or to `fit`, not both.")
-            fit = ResumableFit(learn, adapter, Path(learn.path) / self.fname, self.every)
+            saving = Saving(Path(learn.path) / self.fname, self.every, self.may_differ, self._unsaved)
+            fit = ResumableFit(learn, adapter, saving)
             fit.open(self._fits_before(fit))
             self._fit, self._fits, self._was_interrupted = fit, fit.fits, False
             self._learner = weakref.ref(learn)
@@ -88,6 +99,10 @@ class Checkpoint(Resumer):
             raise
         assert self._fit is not None
         self._fit.watch_batches()
+
+    def before_batch(self) -> None:
+        if self._fit is not None:
+            self._fit.note_batch()
 
     def after_validate(self) -> None:
         if self._fit is not None:

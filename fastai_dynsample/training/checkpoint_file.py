@@ -6,21 +6,23 @@
 __all__ = []
 
 # %% ../../nbs/training/checkpoint_file.ipynb #42f7140f
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.training.files import check_format, read_archive, write_archive
+from fastai_dynsample.training.experiment import differences
+from fastai_dynsample.training.files import INNER, check_format, has_folder, read_archive, write_archive
 from fastai_dynsample.training.hooks import Policy
 from fastai_dynsample.training.learner_state import describe_model
-from fastai_dynsample.training.packing import pack, unpack
+from fastai_dynsample.training.packing import as_bytes, pack, unpack
 from fastai_dynsample.training.state import settings_of
 
 # %% ../../nbs/training/checkpoint_file.ipynb #b263fb46
-_FORMAT, _VERSION, _KIND = "fastai_dynsample checkpoint", 1, "a checkpoint"
+_FORMAT, _VERSION, _KIND = "fastai_dynsample checkpoint", 2, "a checkpoint"
+_AFRESH = "To start afresh, delete it or use another name."
 _PARTS = ("fits", "epoch", "finished", "learner", "ranks")
 _DIFFERENCES = {
     "data": "other data or another split (samples were changed or moved, or a random split has no `seed`)",
@@ -49,11 +51,27 @@ def describe_fit(learn: Any, data: Identity, policies: Sequence[Policy]) -> dict
     }
 
 
+def _folder_of(place: int) -> str:
+    return f"{INNER}{place}/"
+
+
+def _from_format_1(parts: dict[str, Any]) -> None:
+    "It kept the history in the `Recorder`'s state, and AdjustLogits had 1 as its default `strength`."
+    recorder = parts["learner"]["recorder"] or {}
+    parts["learner"]["history"] = {name: as_array(recorder[name]) for name in ("lrs", "losses") if recorder}
+    for fit in parts["fits"]:
+        policies = fit["description"]["policies"]
+        fit["also_policies"] = sorted(
+            call.replace("strength=1.0)", "strength=None)") if call.startswith("AdjustLogits(") else call
+            for call in policies
+        )
+
+
 @dataclass(eq=False)
 class Contents:
     "A checkpoint."
 
-    fits: list[dict[str, Any]]  # Of each fit so far: its `description`, its `settings` and its `rows` by epoch
+    fits: list[dict[str, Any]]  # Of each fit so far: its `description`, its experiment and its `rows` by epoch
     epoch: int  # The epochs of the last fit that are done
     finished: bool  # Is that fit over?
     learner: dict[str, Any]
@@ -61,26 +79,64 @@ class Contents:
     sampling: Any  # The header of the sampling state, or None with no policy
     arrays: dict[str, Array]  # Those that `sampling` names
 
-    def write(self, path: Path) -> None:
+    def _header(self) -> dict[str, Any]:
+        "It adds to the `arrays`."
         parts = {name: pack(getattr(self, name), self.arrays) for name in _PARTS}
-        write_archive(path, {"format": _FORMAT, "version": _VERSION, "sampling": self.sampling, **parts}, self.arrays)
+        return {"format": _FORMAT, "version": _VERSION, "sampling": self.sampling, **parts}
+
+    def as_earlier(self) -> dict[str, Array]:
+        "A copy, as the members under which a later fit's checkpoint holds it."
+        members = {"header": as_bytes(self._header()), **self.arrays}
+        return {_folder_of(len(self.fits) - 1) + name: array.copy() for name, array in members.items()}
+
+    def write(self, path: Path, unsaved: dict[str, Array], replaced: int | None) -> None:
+        "Keep the earlier fits' ends: the `unsaved`, those in the file, and the file if it ends fit `replaced`."
+
+        def renamed(name: str) -> str | None:
+            if name.startswith(INNER):
+                return name
+            return None if replaced is None else _folder_of(replaced) + name
+
+        header = self._header()
+        write_archive(path, header, self.arrays | unsaved, renamed if len(self.fits) > 1 else None)
 
     @classmethod
-    def read(cls, path: Path, device: Any) -> "Contents":
-        header, arrays = read_archive(path, _KIND)
+    def read(cls, path: Path, device: Any, folder: str = "") -> "Contents":
+        header, arrays = read_archive(path, _KIND, folder)
         check_format(header, _FORMAT, _VERSION, str(path), _KIND)
         try:
             parts = {name: unpack(header[name], arrays, device) for name in _PARTS}
+            if header["version"] == 1:
+                _from_format_1(parts)
             return cls(**parts, sampling=header["sampling"], arrays=arrays)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {error!r}.") from error
 
+    @classmethod
+    def read_earlier(cls, path: Path, device: Any, place: int) -> "Contents | None":
+        "As the script's fit in this `place` ended, if the file has that."
+        return cls.read(path, device, _folder_of(place)) if has_folder(path, _folder_of(place)) else None
+
     def check_fit(self, place: int, description: dict[str, Any], path: Path) -> None:
-        "Refuse a fit that is not the one that the script ran in this `place`."
+        "Refuse a fit whose data, model or policies are not those that the script had in this `place`."
         saved = self.fits[place]["description"]
+        if description["policies"] == self.fits[place].get("also_policies"):
+            saved = saved | {"policies": description["policies"]}
         for name, difference in _DIFFERENCES.items():
-            if saved.get(name, description[name]) != description[name]:
+            then, now = saved.get(name), description[name]
+            if None not in (then, now) and then != now:
                 raise ValueError(
-                    f"The checkpoint {path} is from {difference.format(saved=saved[name], ours=description[name])}. "
-                    "To go on from it, run the script that wrote it. To start afresh, delete it or use another name."
+                    f"The checkpoint {path} is from {difference.format(saved=then, ours=now)}. To go on from it, run "
+                    f"the script that wrote it. {_AFRESH}"
                 )
+
+    def check_settings(self, place: int, ours: dict[str, Any], allowed: Collection[str], path: Path) -> list[str]:
+        "Refuse a fit with other settings, unless those are `allowed`. Gives the groups that differ."
+        changing = [name for fit in self.fits for name in fit.get("changing", ())]
+        found = differences(self.fits[place], ours, changing)
+        if refused := [group for group in found if group not in allowed]:
+            raise ValueError(
+                f"The checkpoint {path} is from a fit with {', and '.join(found[group] for group in refused)}. "
+                f"{_AFRESH} To go on from it all the same, pass `may_differ={list(found)}` to Checkpoint."
+            )
+        return list(found)

@@ -6,25 +6,42 @@
 __all__ = []
 
 # %% ../../nbs/training/column.ipynb #04fc7351
+from pathlib import Path
 from typing import Any
+
+from fastai_dynsample.data.source import is_a
 
 # %% ../../nbs/training/column.ipynb #98bf2470
 _NAME = "samples"
 
 
+def column_place(learn: Any) -> int | None:
+    "Where the column goes. In a log that is appended to, it must not move the others, or outgrow the first header."
+    names = learn.recorder.metric_names
+    for cb in learn.cbs:
+        if is_a(cb, "CSVLogger") and cb.append:
+            path = Path(learn.path) / cb.fname
+            if not (path.exists() and path.stat().st_size):
+                return len(names)
+            with path.open(errors="replace") as file:
+                header = file.readline().strip().split(",")
+            return min(header.index(_NAME), len(names)) if _NAME in header else None
+    return len(names) - bool(learn.recorder.add_time)
+
+
 class SamplesColumn:
     "The column, for one fit."
 
-    def __init__(self, learn: Any) -> None:
-        self.learn, self.recorder = learn, learn.recorder
-        self.place = len(self.recorder.metric_names) - bool(self.recorder.add_time)
+    def __init__(self, learn: Any, place: int) -> None:
+        self.learn, self.recorder, self.place = learn, learn.recorder, place
+        self.cells = len(self.recorder.metric_names) - bool(self.recorder.add_time)  # Of a row, before its time
         self.recorder.metric_names.insert(self.place, _NAME)
         self.samples = 0
         self.logger: Any = None  # The Learner's own, while `_log` stands in for it
 
     def write(self, samples: int) -> None:
         "Add `samples` to the next row. A row that a cancelled phase has cut short stays as it is."
-        if len(self.recorder.log) == self.place and self.logger is None:
+        if len(self.recorder.log) == self.cells and self.logger is None:
             self.samples, self.logger, self.learn.logger = samples, self.learn.logger, self._log
 
     def _log(self, row: Any) -> None:

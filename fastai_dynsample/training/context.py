@@ -41,6 +41,7 @@ class Draft:
     epoch: int
     n_epoch: int | None
     loss: LossFacts = LossFacts()
+    may_leave_out: bool = False  # Has any policy of the fit a `select` hook?
     members: Members | None = None  # Of the groups that must stay whole
     allowed: Array | None = None  # What the selections let through; None for the training split
     scored_only: Array | None = None
@@ -89,7 +90,8 @@ class Context:
         layout = draft.layout
         self.bs, self.shuffle, self.drop_last = layout.bs, layout.shuffle, layout.drop_last
         self.world_size, self.lengths, self.loss = layout.world, layout.lengths, draft.loss
-        self.counts_tokens = layout.counts_tokens
+        self.counts_tokens, self.fixed_shape = layout.counts_tokens, layout.fixed_shape
+        self.may_leave_out = draft.may_leave_out
         self.notes = draft.notes.setdefault(id(policy), {})
 
     @property
@@ -220,7 +222,7 @@ class Context:
     @property
     def step_sizes(self) -> Array | None:
         plan = self._draft.plan
-        return None if plan is None else plan.counts.reshape(-1, plan.world).sum(1)[: self._draft.steps]
+        return None if plan is None else plan.step_sizes[: self._draft.steps].copy()
 
     @property
     def draw_weights(self) -> Array | None:
@@ -229,6 +231,10 @@ class Context:
     @property
     def weights(self) -> Array | None:
         return self._draft.weights
+
+    @property
+    def shift(self) -> Array | None:
+        return None if self._draft.logit_shift is None else _read_only(self._draft.logit_shift.values)
 
     @property
     def visits(self) -> Visits:

@@ -10,8 +10,11 @@ import glob
 import io
 import json
 import os
+import shutil
+import time
 import uuid
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -34,19 +37,48 @@ def check_writable(path: Path, writer: str) -> None:
         raise type(error)(f"{writer} cannot write {path} ({error}). Give it a file in a writable folder.") from error
 
 
-def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, Array]) -> None:
-    "Replace `path` in one step, so that a crash leaves the previous file whole. Remove the drafts that crashes left."
+INNER = "earlier/"  # The members in this folder are those of other archives, which a checkpoint carries along
+_WAITS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4)  # In seconds
+
+
+def _replace(draft: Path, path: Path) -> None:
+    "Windows refuses for as long as a virus scanner or an indexer has either file open."
+    for wait in _WAITS:
+        with suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(wait)
+    os.replace(draft, path)
+
+
+def _carry_over(path: Path, file: Any, renamed: Callable[[str], str | None]) -> None:
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(file, "a") as new:
+        written = set(new.namelist())
+        for name in old.namelist():
+            if (new_name := renamed(name)) and new_name not in written:
+                with old.open(name) as source, new.open(new_name, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target, 1 << 20)
+
+
+def write_archive(
+    path: Path, header: dict[str, Any], arrays: dict[str, Array], renamed: Callable[[str], str | None] | None = None
+) -> None:
+    """Replace `path` in one step, so that a crash leaves the previous file whole. Remove the drafts that crashes left.
+
+    The previous file's members are kept if `renamed` gives them a name.
+    """
     contents: dict[str, Any] = {"header": as_bytes(header), **arrays}
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         try:
-            with draft.open("wb") as file:
+            with draft.open("w+b") as file:
                 np.savez(file, **contents)
+                if renamed is not None and path.exists():
+                    _carry_over(path, file, renamed)
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):  # Another process saved meanwhile and removed the draft, so write again
-                os.replace(draft, path)
+                _replace(draft, path)
                 break
         finally:
             draft.unlink(missing_ok=True)
@@ -55,18 +87,26 @@ def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, Array]) 
             stale.unlink()
 
 
-def read_archive(path: Path, kind: str) -> tuple[Any, dict[str, Array]]:
-    "The header and arrays of a file that should be `kind`."
+def read_archive(path: Path, kind: str, folder: str = "") -> tuple[Any, dict[str, Array]]:
+    "The header and arrays of a file that should be `kind`, or of the archive in its `folder`."
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                names = [name.removeprefix(folder) for name in archive.namelist() if name.startswith(folder)]
                 arrays = {
-                    name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
-                    for name in archive.namelist()
+                    name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(folder + name)), allow_pickle=False)
+                    for name in names
+                    if not name.startswith(INNER)
                 }
             return json.loads(arrays.pop("header").tobytes()), arrays
         except Exception as error:  # A damaged archive can fail in many ways
             raise ValueError(f"{path} is not {kind}, or it is truncated or damaged.") from error
+
+
+def has_folder(path: Path, folder: str) -> bool:
+    "Does the archive at `path` hold another in `folder`?"
+    with zipfile.ZipFile(path) as archive:
+        return f"{folder}header.npy" in archive.namelist()
 
 
 def check_format(header: Any, name: str, newest: int, what: str, kind: str) -> None:

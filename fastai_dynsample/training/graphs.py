@@ -19,9 +19,28 @@ from torch import Tensor
 Edge = tuple[Any, int]  # A node of the graph, and one of the results of its operation
 
 
-def moment() -> int:
-    "A number above that of every node made so far, and at most that of any later one."
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+def moment() -> int | None:
+    "A number above that of every node made so far, and at most that of any later one. None if torch gives none."
+    counter = getattr(torch.autograd, "_get_sequence_nr", None)
+    return None if counter is None else int(counter())
+
+
+def _result_shapes(node: Any) -> list[tuple[int, ...]]:
+    "Empty if torch does not give them."
+    return [tuple(result.shape) for result in getattr(node, "_input_metadata", ())]
+
+
+def _inputs_first(nodes: set[Any]) -> list[Any]:
+    "Each of `nodes` after those of them that are its inputs."
+    ordered, seen, todo = [], set(), [(node, False) for node in nodes]
+    while todo:
+        node, is_ready = todo.pop()
+        if is_ready:
+            ordered.append(node)
+        elif node in nodes and node not in seen:
+            seen.add(node)
+            todo += [(node, True), *((below, False) for below, _ in node.next_functions)]
+    return ordered
 
 
 def entrance(tensor: Tensor) -> Edge:
@@ -46,9 +65,14 @@ def _is_parameter(node: Any) -> bool:
 
 def parameters_below(starts: Collection[Edge]) -> list[Tensor]:
     "Those that the gradient reaches from `starts`, the nearest first."
-    nodes = sorted({node for node, _ in edges_below(starts)}, key=lambda node: -node._sequence_nr())
-    direct = [node for node, _ in starts if _is_parameter(node)]
-    return [n.variable for n in (*direct, *(n for node in nodes for n, _ in node.next_functions)) if _is_parameter(n)]
+    nodes = list(dict.fromkeys(node for node, _ in starts if node is not None))
+    seen = {None, *nodes}
+    for node in nodes:
+        for below, _ in node.next_functions:
+            if below not in seen:
+                seen.add(below)
+                nodes.append(below)
+    return [node.variable for node in nodes if _is_parameter(node)]
 
 
 @dataclass(frozen=True)
@@ -58,10 +82,10 @@ class Paths:
     entered: set[Edge]  # The gates that it reaches
     around: set[Any]  # The nodes that it reaches without passing a gate
     gates: set[Edge]
-    model_end: int  # The `moment` at which the model had run
+    model_end: int | None  # The `moment` at which the model had run
 
     @classmethod
-    def of(cls, loss: Any, gates: Iterable[Edge], model_end: int) -> "Paths":
+    def of(cls, loss: Any, gates: Iterable[Edge], model_end: int | None) -> "Paths":
         gates = set(gates)
         found = edges_below([(loss.grad_fn, loss.output_nr)] if isinstance(loss, Tensor) else [], gates)
         return cls(found & gates, {node for node, _ in found - gates}, gates, model_end)
@@ -74,13 +98,16 @@ class Paths:
     @property
     def in_model(self) -> set[Any]:
         "The nodes around the gates that the model made. Autocast shares its casts of the weights with the loss."
-        return {n for n in self.around if n._sequence_nr() < self.model_end and n.name() != "ToCopyBackward0"}
+        nodes = {node for node in self.around if node.name() != "ToCopyBackward0" and not _is_parameter(node)}
+        if self.model_end is not None and all(hasattr(node, "_sequence_nr") for node in nodes):
+            return {node for node in nodes if node._sequence_nr() < self.model_end}
+        return nodes & {node for node, _ in edges_below(self.gates)}  # Those that also lead to the output
 
     @cached_property
     def gated(self) -> set[Any]:
         "The nodes around the gates that use the output."
         found: set[Any] = set()
-        for node in sorted(self.around, key=lambda node: node._sequence_nr()):  # Each after its inputs
+        for node in _inputs_first(self.around):
             if any(edge in self.gates or edge[0] in found for edge in node.next_functions):
                 found.add(node)
         return found
@@ -88,14 +115,19 @@ class Paths:
     def combined_with_the_output(self) -> list[Tensor]:
         "The parameters of any layer that the loss applies to the output. A single number is no layer."
         inputs = {edge for node in self.gated for edge in node.next_functions if edge[0] in self.around - self.gated}
-        tables = [edge for edge in inputs if math.prod(edge[0]._input_metadata[edge[1]].shape) > 1]
+        tables = [(node, at) for node, at in inputs if any(math.prod(s) > 1 for s in _result_shapes(node)[at : at + 1])]
         return [parameter for parameter in parameters_below(tables) if parameter.numel() > 1]
+
+    def own_numbers(self) -> list[Tensor]:
+        "The parameters of one number, such as a temperature, that only the loss uses."
+        trunk = {node for node, _ in edges_below(self.gates)}
+        return [node.variable for node in self.around - trunk if _is_parameter(node) and node.variable.numel() == 1]
 
     def beside_the_output(self) -> set[Any]:
         "The nodes `in_model`, and those of any term that does not use the output but trains what lies below it."
         trunk = {node for node, _ in edges_below(self.gates) if _is_parameter(node)}
         found = self.in_model
-        for node in sorted(self.around - self.gated, key=lambda node: node._sequence_nr()):
+        for node in _inputs_first(self.around - self.gated):
             if any(below in trunk or below in found for below, _ in node.next_functions):
                 found.add(node)
         return found
@@ -111,4 +143,4 @@ def seem_to_hold_rows(nodes: set[Any], bs: int) -> bool:
 
 def shapes_of(nodes: Iterable[Any]) -> list[tuple[int, ...]]:
     "Of the results of these nodes' operations."
-    return sorted(tuple(result.shape) for node in nodes for result in node._input_metadata)
+    return sorted(shape for node in nodes for shape in _result_shapes(node))

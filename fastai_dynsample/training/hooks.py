@@ -10,7 +10,6 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -167,40 +166,21 @@ class Policy:
 HOOKS = tuple(name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_"))
 ARRANGING = ("whole_groups", "arrange", "arrange_batches")  # The hooks that decide the batches
 _REPLACED_BY = {"rate": "draw_samples", "arrange": "arrange_batches"}
-_FIRST_HOOKS = ("select", "rate", "arrange", "loss_weight")  # These names have never meant anything else
 _LIKE_A_HOOK = 0.8  # The similarity of names that differ by a letter or two
 
 
-def _fits(method: Any, name: str) -> bool:
-    "Can `method` be called as the hook `name` is?"
-    try:
-        inspect.signature(method).bind(*inspect.signature(getattr(Policy, name)).parameters)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
 def _find(cls: type, name: str) -> Any:
-    "The nearest override of a hook. A member that only shares its name is passed over."
-    for base in cls.__mro__[: cls.__mro__.index(Policy)]:
-        if name in vars(base) and (name in _FIRST_HOOKS or _is_hook(base, name)):
-            return vars(base)[name]
-    return None
-
-
-@cache
-def _is_hook(cls: type, name: str) -> bool:
-    "A method that takes other arguments, or that the class's own planning calls, is a helper."
-    callers = (vars(cls).get(hook) for hook in _FIRST_HOOKS)
-    is_called = any(inspect.isfunction(caller) and name in caller.__code__.co_names for caller in callers)
-    return inspect.isfunction(method := vars(cls)[name]) and _fits(method, name) and not is_called
+    "The nearest override of a hook. A plain value of that name is none."
+    owner = next(base for base in cls.__mro__ if name in vars(base))
+    return member if owner is not Policy and callable(member := getattr(cls, name)) else None
 
 
 def hook_of(policy: Policy | None, name: str) -> Callable[..., Any] | None:
     "The hook `name` of `policy`, or None if it has none of its own."
-    if policy is None or (method := _find(type(policy), name)) is None:
+    if policy is None or _find(type(policy), name) is None:
         return None
-    hook: Callable[..., Any] = getattr(policy, name) if name in _FIRST_HOOKS else method.__get__(policy)
+    method = inspect.getattr_static(type(policy), name)
+    hook: Callable[..., Any] = method.__get__(policy, type(policy)) if hasattr(method, "__get__") else method
     return hook
 
 
@@ -209,23 +189,50 @@ def has_hook(policy: Policy, *names: str) -> bool:
     return any(_find(type(policy), name) is not None for name in names)
 
 
-def misfit_hooks(policy: Policy) -> list[str]:
-    "The methods of `policy` that only share a hook's name."
-    own = type(policy).__mro__[: type(policy).__mro__.index(Policy)]
-    methods = ((cls, name) for cls in own for name in HOOKS if inspect.isfunction(vars(cls).get(name)))
-    return [name for cls, name in methods if name not in _FIRST_HOOKS and not _is_hook(cls, name)]
+def _takes_ctx(method: Any) -> bool:
+    return inspect.isfunction(method) and "ctx" in inspect.signature(method).parameters
 
 
-def misspelt_hooks(policy: Policy) -> list[tuple[str, str]]:
+def check_hooks(policy: Policy) -> None:
+    "Refuse a method that is meant as a hook, and would not be called or could not be."
+    owner = type(policy).__name__
+    for name in HOOKS:
+        parameters = list(inspect.signature(getattr(Policy, name)).parameters)[1:]
+        if (hook := hook_of(policy, name)) is None:
+            if _takes_ctx(vars(policy).get(name)):
+                raise TypeError(f"`{name}` is set on one {owner}, but hooks are found on the class. Make it a method.")
+            continue
+        try:
+            inspect.signature(hook).bind(*parameters)
+        except TypeError:
+            raise TypeError(
+                f"`{owner}.{name}` has the name of a SamplePolicy hook, so it must take ({', '.join(parameters)}). If "
+                "it is a helper, rename it."
+            ) from None
+    for name in "select", "rate", "arrange", "loss_weight":
+        if "update_state" in getattr(getattr(hook_of(policy, name), "__code__", None), "co_names", ()):
+            raise TypeError(
+                f"`{owner}.{name}` calls `update_state`, which is a hook, and so would run twice an epoch. If it is a "
+                "helper, rename it."
+            )
+    for method, name in _misspelt_hooks(policy):
+        raise TypeError(
+            f"`{owner}.{method}` is not a hook, so it would not be called. Did you mean `{name}`? If it is a helper, "
+            "start its name with an underscore."
+        )
+
+
+def _misspelt_hooks(policy: Policy) -> list[tuple[str, str]]:
     "The methods that take a `ctx`, have nearly the name of a hook that it lacks, and are named by no other method."
     own = type(policy).__mro__[: type(policy).__mro__.index(Policy)]
-    methods = {name: value for cls in own for name, value in vars(cls).items() if inspect.isfunction(value)}
+    members = ((name, getattr(value, "__func__", value)) for cls in own for name, value in vars(cls).items())
+    methods = {name: value for name, value in members if inspect.isfunction(value)}
     helpers = {name for method in methods.values() for name in method.__code__.co_names}
     lacking = [name for name in HOOKS if name not in methods]
     return [
         (name, hook)
         for name, method in methods.items()
-        if name not in (*HOOKS, *helpers) and not name.startswith("_") and "ctx" in inspect.signature(method).parameters
+        if name not in (*HOOKS, *helpers) and not name.startswith("_") and _takes_ctx(method)
         for hook in get_close_matches(name, lacking, 1, _LIKE_A_HOOK)
     ]
 

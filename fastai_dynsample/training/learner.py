@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/learner.ipynb #930787b5
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +18,18 @@ from fastai.data.load import DataLoader
 
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import OTHER_LABELS
+from fastai_dynsample.data.devices import device_in, sent
 from fastai_dynsample.data.feeds import Bookmark
-from fastai_dynsample.data.loss import adds_up, option, unwrapped
+from fastai_dynsample.data.loss import unwrapped
 from fastai_dynsample.data.loss_facts import LossFacts
-from fastai_dynsample.data.source import is_a
+from fastai_dynsample.data.source import callers, is_a
 from fastai_dynsample.data.tasks import logits_in
 from fastai_dynsample.training.binding import refuse_repeats
-from fastai_dynsample.training.column import SamplesColumn
+from fastai_dynsample.training.column import SamplesColumn, column_place
 from fastai_dynsample.training.hooks import Policy, changes_epoch, policies_in, record_of, wish_for_losses
+from fastai_dynsample.training.learner_loss import LearnerScale, loss_identity, pulls_of
 from fastai_dynsample.training.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
+from fastai_dynsample.training.mixing import Mixing
 from fastai_dynsample.training.outputs import Examination
 from fastai_dynsample.training.run import Epoch, Report, Run
 from fastai_dynsample.training.state import fork
@@ -42,8 +46,14 @@ class Resumer(Callback):
 
 
 def is_lr_find(learn: Any) -> bool:
-    "Is this fit only `lr_find`'s trial?"
-    return "lr_finder" in vars(learn)
+    "Is this fit only the trial of `lr_find`, or of a rate finder that is built on it?"
+    return "lr_finder" in vars(learn) or any(is_a(cb, "LRFinder") for cb in learn.cbs)
+
+
+def _is_frozen_start(learn: Any) -> bool:
+    "Is this the short first fit of `fine_tune`? A policy with a `start` is meant for its second."
+    is_frozen = getattr(learn.opt, "frozen_idx", 0) != 0 or len(learn.opt.param_lists) == 1
+    return is_frozen and any(frame.f_code.co_name == "fine_tune" for frame in callers())
 
 
 class LearnerAdapter:
@@ -62,7 +72,8 @@ class LearnerAdapter:
         self.rows: Rows | None = None  # Of the batch that is training
         self.own_pred: Any = None  # The model's output, while the loss is given shifted logits
         self.first_step: Examination | None = None  # Of the run's first batch, until it has its loss
-        self.loss_sums: bool | None = None  # Found out when a plan first needs it
+        self.mixing = Mixing(learn)
+        self.factor: Any = None  # On the gradient of the batch that is training
         self.samples: int | None = None  # Of the latest epoch
 
     @classmethod
@@ -93,7 +104,8 @@ class LearnerAdapter:
     def before_fit(self) -> None:
         has_table = hasattr(getattr(self.learn, "recorder", None), "metric_names")
         if has_table and not self.is_trial and any(map(changes_epoch, self.policies)):
-            self.column = SamplesColumn(self.learn)
+            place = column_place(self.learn)
+            self.column = None if place is None else SamplesColumn(self.learn, place)
 
     def _make_run(self, policies: list[Policy], loaders: list[Any]) -> None:
         "Done at the first training epoch, since `before_fit` also fires for `tta` and `summary`."
@@ -106,7 +118,7 @@ class LearnerAdapter:
 
         def read_data() -> None:
             self.data = TrainingData(loaders)
-            self.data.catalog.last_is_target = "n_inp" not in vars(learn.dls)  # fastai's default is one target
+            self.data.catalog.n_inp = vars(learn.dls).get("n_inp", -1)  # fastai's default is one target
             self.layout = self.data.layout_for(policies, ranks.world)
 
         ranks.together(read_data)
@@ -116,11 +128,14 @@ class LearnerAdapter:
             self.run.is_trial = True
         else:
             self.run = Run(policies, catalog, self.layout, learn.n_epoch, ranks, loss=loss)
-            self.run.planner.warn_idle()
+            if not _is_frozen_start(learn):
+                self.run.planner.warn_idle()
             self._follow_start_epoch()
         tfms = getattr(getattr(self.data.dl, "after_batch", None), "fs", ())
         self.reporter = BatchReporter(learn, wish_for_losses([*policies, *tfms]))
         self.weigher, self.has_examined = Weigher(learn), False
+        self.scale = LearnerScale(learn, catalog, self.data.feed.load)
+        self.pulls_are_of: tuple[int, int] | None = None  # A `loss_identity`
         self.data.feed.device = learn.dl.device if is_a(learn.dl, "DistributedDL") else None
 
     def _follow_start_epoch(self) -> None:
@@ -159,7 +174,8 @@ class LearnerAdapter:
         plan, length = self._plan()
         run.begin_epoch()
         self.epoch, self.weigher.is_due = run.epoch, True
-        self.weigher.is_strict = run.has_own_weights
+        self.weigher.is_strict, weights = run.has_own_weights, run.upcoming().draft.weights
+        self.weigher.has_zeros = not self.has_examined and weights is not None and not weights.all()
         learn.dl = View(self.data.dl, lambda: self._batches(plan, bookmark), length)
 
     def _plan(self) -> tuple[Plan | None, int]:
@@ -176,50 +192,55 @@ class LearnerAdapter:
 
     def _batches(self, plan: Plan | None, bookmark: Bookmark) -> Iterator[Any]:
         learn, run = self.learn, self.run
+        may_weigh = self.weigher.is_strict or (plan is not None and plan.pads)
         try:
-            for rows, batch in self.data.feed.batches(plan, run.ranks.rank, run.stats, bookmark):
-                self.rows, run.step = rows, bookmark.step
-                learn.sample_idx = torch.from_numpy(rows.idx.copy())
-                if not run.has_recorded:
-                    last = batch[-1] if isinstance(batch, tuple | list) else None
-                    self.loaded_target = last.clone() if isinstance(last, torch.Tensor) else None
-                yield batch
+            with self.mixing.watching() if may_weigh else nullcontext():
+                for rows, batch in self.data.feed.batches(plan, run.ranks.rank, run.stats, bookmark):
+                    self.rows, run.step = rows, bookmark.step
+                    self.mixing.end_batch()
+                    learn.sample_idx = torch.from_numpy(rows.idx.copy())
+                    if not run.has_recorded:
+                        last = batch[-1] if isinstance(batch, tuple | list) else None
+                        self.loaded_target = last.clone() if isinstance(last, torch.Tensor) else None
+                    yield batch
             run.step = run.step if plan is None else plan.steps
         finally:  # Also when the loop that is iterating ends in an error or Ctrl-C
             self.rows = None
             self._forget_batch()
-            vars(learn).pop("sample_idx", None)
+            for name in "sample_idx", "sample_weight":
+                vars(learn).pop(name, None)
 
     def _forget_batch(self) -> None:
-        self.own_pred = self.first_step = None
+        self.own_pred = self.first_step = self.factor = None
+        self.mixing.undo()
         self.weigher.forget_batch()
-
-    def _power_of_size(self, rows: Rows) -> int:
-        "The power of the batch's size that divides the gradient: 1 for a mean, and 0 for a sum."
-        learn = self.learn
-        if not rows.equal_weights:
-            return int(rows.gain is None or option(real_loss(learn)[0], "reduction") != "sum")
-        if self.loss_sums is None:
-            self.loss_sums = adds_up(unwrapped(real_loss(learn)[0])[0], learn.pred, learn.yb, len(rows.idx))
-        accumulates = any(is_a(cb, "GradientAccumulation") and cb.run for cb in learn.cbs)
-        return 1 - self.loss_sums - accumulates  # fastai's accumulation multiplies each batch's loss by its size
 
     def after_pred(self) -> None:
         rows, epoch, learn = self.rows, self.epoch, self.learn
         if rows is None or epoch is None or not learn.training:
             return
         self._forget_batch()  # A callback may have cancelled the last one part way
-        weights = epoch.weights(rows, self._power_of_size(rows))
+        weights, plan = epoch.weights(rows, rows.among_real), epoch.draft.plan
         if not self.has_examined:  # What would go wrong later, or silently, is refused at the first batch
-            self.first_step, plan = self._examination(rows), epoch.draft.plan
-            if weights is None and (self.weigher.is_strict or (plan is not None and plan.needs_gains)):
+            self.first_step = self._examination(rows)
+            if weights is None and (self.weigher.is_strict or (plan is not None and plan.pads)):
                 weights = np.ones(len(rows.idx), np.float32)
-        if weights is not None:
-            self.weigher.begin(weights, lambda: self.first_step or self._examination(rows))
+        of_rows = None if weights is None else self.mixing.weights(weights)
+        if of_rows is not None:
+            self.weigher.begin(of_rows, lambda: self.first_step or self._examination(rows))
+        if self.weigher.has_weighing_callback:
+            own = torch.ones(len(rows.idx)) if of_rows is None else torch.as_tensor(of_rows)
+            learn.sample_weight = sent(own, device_in(learn.pred))
         if self.run.shifter.is_needed:
-            choose = unwrapped(real_loss(learn)[0])[1]
-            shifted = self.run.shifter(learn.pred, epoch.draft.logit_shift, choose)
-            self.own_pred, learn.pred = None if shifted is learn.pred else learn.pred, shifted
+            self._shift(epoch)
+
+    def _shift(self, epoch: Epoch) -> None:
+        learn, choose = self.learn, unwrapped(real_loss(self.learn)[0])[1]
+        if (shift := epoch.draft.logit_shift) is not None and (identity := loss_identity(learn)) != self.pulls_are_of:
+            self.run.learn_loss(pulls_of(learn, LossFacts.of(real_loss(learn)[0]), shift.for_tags))
+            self.pulls_are_of = identity
+        shifted = self.run.shifter(learn.pred, epoch.draft.logit_shift, choose)
+        self.own_pred, learn.pred = None if shifted is learn.pred else learn.pred, shifted
 
     def _examination(self, rows: Rows) -> Examination:
         order = min(getattr(policy, "order", 0) for policy in self.policies)
@@ -230,6 +251,7 @@ class LearnerAdapter:
         if rows is None or epoch is None or not learn.training:
             return
         trained_on = learn.pred
+        self.mixing.undo()
         if self.own_pred is not None:
             learn.pred, self.own_pred = self.own_pred, None
         if (first_step := self.first_step) is None:
@@ -237,6 +259,8 @@ class LearnerAdapter:
         else:
             self.first_step, self.has_examined = None, True
             self.run.ranks.together(lambda: self._examine(first_step, trained_on))
+        if (plan := epoch.draft.plan) is not None:
+            self.factor = self.scale(plan, rows, lambda: self._examination(rows))
         if not self.is_trial:
             self.run.record(self.run.step - 1, rows, lambda: self._report(rows, epoch.draft.logit_shift is not None))
 
@@ -252,6 +276,8 @@ class LearnerAdapter:
     def before_backward(self) -> None:
         if self.rows is not None:
             self.weigher.before_backward()
+        if self.factor is not None:
+            self.learn.loss_grad, self.factor = self.learn.loss_grad * self.factor, None
 
     def _report(self, rows: Rows, shifted: bool) -> Report:
         if first := not self.run.has_recorded:

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/training/learner_state.ipynb #e5177e97
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,13 @@ from fastai.data.load import DataLoader
 from fastai.torch_core import get_model
 from torch import nn
 
+from fastai_dynsample.core.checks import Array
+from fastai_dynsample.data.batches import tensors_in
 from fastai_dynsample.data.loader import unwrap
+from fastai_dynsample.data.loss import is_stock, unwrapped
 from fastai_dynsample.data.source import generator_states, is_a, set_generator_states
+from fastai_dynsample.training.describing import arguments_of, attributes_of, layer_name, own_methods
+from fastai_dynsample.training.experiment import changes_training
 from fastai_dynsample.training.packing import checksum
 from fastai_dynsample.training.step import real_loss
 
@@ -25,10 +31,8 @@ from fastai_dynsample.training.step import real_loss
 _CALLBACK_STATE = {
     "GradientAccumulation": ("count",),
     "TrackerCallback": ("best", "wait"),
-    "ParamScheduler": ("hps",),
     "ShowGraphCallback": ("nb_batches",),
 }
-_SCHEDULE_POINTS = (0.1, 0.5, 0.9)  # The shares of a fit at which two schedules are compared
 _ZERO = "zero"  # A gradient of zeros, which fastai's optimizers step with, unlike a missing one
 
 
@@ -43,27 +47,46 @@ def _modules(learn: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in found.items() if isinstance(module, nn.Module)}
 
 
+def _weights(module: nn.Module) -> dict[str, Any]:
+    "Its `state_dict`, less the lazy layers that have not run."
+    return {name: value for name, value in module.state_dict().items() if not nn.parameter.is_lazy(value)}
+
+
 def describe_model(learn: Any) -> dict[str, Any]:
     "What must be the same for saved weights and optimizer state to fit, and to mean the same."
     model = get_model(learn.model)
-    shapes = [(name, list(getattr(value, "shape", ()))) for name, value in model.state_dict().items()]
-    # Under `distrib_ctx` a BatchNorm becomes a SyncBatchNorm.
-    layers = ["BatchNorm" if "BatchNorm" in (name := type(layer).__name__) else name for layer in model.modules()]
+    shapes = [(name, list(getattr(value, "shape", ()))) for name, value in _weights(model).items()]
+    is_lazy = len(shapes) < len(model.state_dict())  # Then only its settings can be compared
     groups = [[len(group), sorted(hypers)] for group, hypers in zip(learn.opt.param_lists, learn.opt.hypers)]
     return {
-        "model": checksum([shapes, layers]),
+        "model": None if is_lazy else checksum([shapes, list(map(layer_name, model.modules()))]),
         "optimizer": checksum([type(learn.opt).__name__, groups]),
         "frozen": checksum([parameter.requires_grad for parameter in model.parameters()]),
     }
 
 
-def training_settings(learn: Any) -> dict[str, Any]:
-    "The rates and the loss that the script asks of a fit that is starting."
-    settings = {name: [float(hypers.get(name, 0)) for hypers in learn.opt.hypers] for name in ("lr", "wd")}
-    for cb in learn.cbs:
-        for name, schedule in cb.scheds.items() if is_a(cb, "ParamScheduler") else ():
-            settings[name] = [float(value) for share in _SCHEDULE_POINTS for value in np.ravel(schedule(share))]
-    return settings | {"loss": getattr(loss := real_loss(learn)[0], "__name__", type(loss).__name__)}
+def not_finite(learn: Any) -> set[str]:
+    "The names of what training goes on from, if it holds a NaN or an infinity."
+    model = get_model(learn.model)
+    found = {
+        f"{kind}.{name}": [value]
+        for kind, module in _modules(learn).items()
+        for name, value in _weights(module).items()
+    }
+    for name, parameter in model.named_parameters():
+        grads = [] if vars(learn).get("scaler") else [parameter.grad]  # A scaler skips a step that has overflowed
+        found[f"the optimizer's state of {name}"] = [learn.opt.state.get(parameter, {}), *grads]
+    tensors = ((name, tensor) for name, values in found.items() for tensor in tensors_in(values))
+    return {name for name, tensor in tensors if tensor.is_floating_point() and not tensor.to_dense().isfinite().all()}
+
+
+def infinite_by_design(learn: Any) -> set[str]:
+    "Those of `not_finite` at a fit's start that are masks or placeholders. A parameter with a NaN has diverged."
+    parameters = get_model(learn.model).named_parameters(remove_duplicate=False)
+    diverged = {
+        f"model.{name}" for name, value in parameters if not nn.parameter.is_lazy(value) and value.isnan().any()
+    }
+    return not_finite(learn) - diverged
 
 
 def _callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
@@ -74,62 +97,124 @@ def _callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
         yield f"{name}/{counts[name]}", cb
 
 
+def _is_numbers(value: Any) -> bool:
+    "Is it a number or a tensor that can be set again? A parameter belongs to its module."
+    return isinstance(value, int | float | np.number | np.ndarray | torch.Tensor) and not isinstance(
+        value, nn.Parameter
+    )
+
+
 def callback_states(learn: Any) -> dict[str, Any]:
-    "Of fastai's callbacks that count or compare, and of any that has `state_dict` and `load_state_dict`."
+    "Of fastai's callbacks that count or compare, of any with a `state_dict`, and of a user's that changes training."
     states = {}
     for key, cb in _callbacks(learn):
         if hasattr(type(cb), "state_dict") and hasattr(type(cb), "load_state_dict"):
             states[key] = cb.state_dict()
+        elif own_methods(cb) and changes_training(cb):
+            attributes = attributes_of(cb).items()
+            states[key] = {name: part for name, part in attributes if name != "run" and _is_numbers(part)}
         elif names := [name for kind, names in _CALLBACK_STATE.items() if is_a(cb, kind) for name in names]:
             states[key] = {name: vars(cb)[name] for name in names if name in vars(cb)}
     return states
 
 
+def _per_step_lists(learn: Any) -> dict[str, list[Any]]:
+    "The lists in which fastai keeps a number for each step."
+    recorder = vars(learn).get("recorder")
+    lists = {"lrs": recorder.lrs, "losses": recorder.losses} if recorder else {}
+    for key, cb in _callbacks(learn):
+        if is_a(cb, "ParamScheduler"):
+            lists |= {f"{key}/{name}": values for name, values in cb.hps.items()}
+    return lists
+
+
+class History:
+    "Those lists as arrays. A save reads only the numbers that have come since the last."
+
+    def __init__(self) -> None:
+        self.tapes: dict[str, array[float]] = {}
+
+    def read(self, learn: Any) -> dict[str, Array]:
+        for name, values in _per_step_lists(learn).items():
+            tape = self.tapes.setdefault(name, array("d"))
+            del tape[len(values) :]
+            tape.extend(
+                float(np.ravel(value)[0]) if isinstance(value, tuple) else float(value) for value in values[len(tape) :]
+            )
+        return {name: np.array(tape) for name, tape in self.tapes.items()}
+
+    def restore(self, learn: Any, saved: dict[str, Array]) -> None:
+        for name, values in _per_step_lists(learn).items():
+            if name in saved:
+                values[:] = torch.tensor(saved[name], dtype=torch.float32) if name == "losses" else saved[name].tolist()
+                self.tapes[name] = array("d", saved[name].tolist())
+
+
 def _recorder_state(recorder: Any) -> dict[str, Any]:
-    smooth, losses = recorder.smooth_loss, torch.tensor([float(loss) for loss in recorder.losses])
-    return {"lrs": recorder.lrs, "iters": recorder.iters, "losses": losses, "smooth": (smooth.count, smooth.val)}
+    return {"iters": recorder.iters, "smooth": (recorder.smooth_loss.count, recorder.smooth_loss.val)}
 
 
-def learner_state(learn: Any) -> dict[str, Any]:
+def learner_state(learn: Any, history: History) -> dict[str, Any]:
     "What is the same on every rank."
     grads = [parameter.grad for parameter in get_model(learn.model).parameters()]
     scaler, recorder = vars(learn).get("scaler"), vars(learn).get("recorder")
     return {
-        "modules": {name: dict(module.state_dict()) for name, module in _modules(learn).items()},
+        "modules": {name: _weights(module) for name, module in _modules(learn).items()},
         "optimizer": learn.opt.state_dict(),
         "grads": [grad if grad is None or grad.any() else _ZERO for grad in grads],
         "scaler": scaler and scaler.state_dict(),
         "callbacks": callback_states(learn),
         "recorder": recorder and _recorder_state(recorder),
+        "history": history.read(learn),
         "position": {name: getattr(learn, name) for name in ("train_iter", "pct_train")},
     }
 
 
-def set_learner_state(learn: Any, state: dict[str, Any], kept_hypers: Sequence[str]) -> None:
-    "The reverse of `learner_state`, except for the optimizer's settings in `kept_hypers`."
+def set_weights(learn: Any, state: dict[str, Any], differing: Collection[str] = ()) -> None:
+    "Load the model. The loss is loaded if it is the saved one, and may have learned something."
+    keeps_loss = "loss" in differing or is_stock(unwrapped(real_loss(learn)[0])[0])
     for name, module in _modules(learn).items():
-        if name in state["modules"]:
-            module.load_state_dict(state["modules"][name])
-    kept = {name: [hypers[name] for hypers in learn.opt.hypers] for name in kept_hypers if name in learn.opt.hypers[0]}
-    learn.opt.load_state_dict(state["optimizer"])
-    learn.opt.set_hypers(**kept)
+        if name in state["modules"] and not (name == "loss" and keeps_loss):
+            lazy = {key: value for key, value in module.state_dict().items() if nn.parameter.is_lazy(value)}
+            module.load_state_dict(lazy | state["modules"][name])
+
+
+def _set_optimizer(learn: Any, state: dict[str, Any], differing: Collection[str]) -> None:
+    opt = learn.opt
+    names = [name for name in opt.hypers[0] if (name if name in ("lr", "wd") else "optimizer") in differing]
+    kept = [{name: hypers[name] for name in names} for hypers in opt.hypers]
+    opt.load_state_dict(state["optimizer"])
+    for name in names:
+        opt.set_hyper(name, [hypers[name] for hypers in kept])
     for parameter, grad in zip(get_model(learn.model).parameters(), state["grads"]):
         if grad is None or isinstance(grad, str):
             parameter.grad = grad and torch.zeros_like(parameter)
         else:
             parameter.grad = torch.empty_like(parameter).copy_(grad)
-        for name, value in learn.opt.state.get(parameter, {}).items():  # It may have been saved on another device
+        for name, value in opt.state.get(parameter, {}).items():  # It may have been saved on another device
             if isinstance(value, torch.Tensor):
-                learn.opt.state[parameter][name] = value.to(parameter.device)
+                opt.state[parameter][name] = value.to(parameter.device)
     if state["scaler"] and (scaler := vars(learn).get("scaler")):
         scaler.load_state_dict(state["scaler"])
+
+
+def set_learner_state(learn: Any, state: dict[str, Any], history: History, differing: Collection[str]) -> None:
+    "The reverse of `learner_state`. In the `differing` groups of settings, the script's own stay."
+    set_weights(learn, state, differing)
+    _set_optimizer(learn, state, differing)
     for key, cb in _callbacks(learn):
-        if key in state["callbacks"]:
-            (cb.load_state_dict if hasattr(type(cb), "load_state_dict") else vars(cb).update)(state["callbacks"][key])
+        if (saved := state["callbacks"].get(key)) is None:
+            continue
+        if hasattr(type(cb), "load_state_dict"):
+            cb.load_state_dict(saved)
+        else:
+            given = arguments_of(cb) if "callbacks" in differing else {}
+            vars(cb).update(saved | given)
     if (saved := state["recorder"]) and (recorder := vars(learn).get("recorder")):
-        recorder.lrs, recorder.iters, recorder.losses = saved["lrs"], saved["iters"], list(saved["losses"])
+        recorder.iters = saved["iters"]
         recorder.smooth_loss.count, recorder.smooth_loss.val = saved["smooth"]
         learn.smooth_loss = recorder.smooth_loss.value
+    history.restore(learn, state["history"])
     vars(learn).update(state["position"])
 
 # %% ../../nbs/training/learner_state.ipynb #6ba5a07f

@@ -24,6 +24,7 @@ from fastai_dynsample.data.scores import RowScores
 # %% ../../nbs/training/ledger.ipynb #10f040ca
 Columns = dict[str, Array]
 _BLOCK_BATCHES, _BLOCK_VALUES = 256, 1 << 22  # A block is worked on when it has this many batches or values
+_LARGE = 1 << 18  # Beside outputs of this size nothing waits: on the host, small copies would pin their memory
 
 
 class _Tape:
@@ -37,7 +38,10 @@ class _Tape:
         self.rows: Tensor | None = None  # One tensor for the epoch, so that reading it needs no second copy
         self.size = 0
 
-    def add(self, *parts: Tensor) -> None:
+    def add(self, *parts: Tensor, at_once: bool = False) -> None:
+        if at_once and parts[0].device.type != "xla":
+            self._work_on_block()
+            return self._store(self.work(*map(bare, parts)))
         copies: list[Any] = [bare(part).clone() for part in parts]
         if copies[0].is_xla:  # It would compile each join, and each place in `rows`
             self.on_xla.append(self.work(*copies))
@@ -88,6 +92,7 @@ class Ledger:
 
     def add(self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scorer: RowScores | None) -> None:
         "One batch. The entry for the `column` of `scorer` holds the output and the target."
+        is_large = scorer is not None and entries[scorer.column][0].numel() > _LARGE
         if scorer and not scorer.in_blocks:
             with torch.no_grad():
                 entries = entries | {scorer.column: (scorer(*map(bare, entries[scorer.column])).T,)}
@@ -98,19 +103,21 @@ class Ledger:
         if entries.keys() != self._tapes.keys():
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
         for name, entry in entries.items():
-            self._tapes[name].add(*entry)
+            self._tapes[name].add(*entry, at_once=is_large)
         start, self._size = self._size, self._size + len(rows.idx)
         if self._size > len(self._idx):
             self._idx = np.resize(self._idx, 2 * self._size)
         self._idx[start : self._size] = rows.idx
         self._batches.append((step, len(rows.idx), rows.real))
 
-    def read(self) -> Columns:
-        "The real rows so far. It is empty if there has been no batch."
-        if not self._batches:
+    def read(self, before: int | None = None) -> Columns:
+        "The real rows so far, or those of the steps `before` this one. It is empty if there has been no batch."
+        batches = [batch for batch in self._batches if before is None or batch[0] < before]
+        if not batches:
             return self.earlier
-        steps, sizes, reals = zip(*self._batches)
-        columns = {"idx": self._idx[: self._size], **{name: tape.read() for name, tape in self._tapes.items()}}
+        steps, sizes, reals = zip(*batches)
+        columns = {"idx": self._idx, **{name: tape.read() for name, tape in self._tapes.items()}}
+        columns = {name: column[..., : sum(sizes)] for name, column in columns.items()}
         if self.with_steps:
             columns["step"] = np.repeat(np.array(steps, np.int32), sizes)
         if any(real is not None for real in reals):

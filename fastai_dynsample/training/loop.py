@@ -7,10 +7,13 @@ __all__ = []
 
 # %% ../../nbs/training/loop.ipynb #45ec2c56
 import json
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,9 +25,12 @@ from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.data.batches import bare, take_rows
 from fastai_dynsample.data.catalog import OTHER_LABELS, Catalog
-from fastai_dynsample.data.devices import as_losses, portable, sent
+from fastai_dynsample.data.devices import RowWeights, as_losses, sent
+from fastai_dynsample.data.pulls import with_losses, with_pulls
+from fastai_dynsample.data.source import callers
 from fastai_dynsample.training.binding import refuse_repeats
-from fastai_dynsample.training.hooks import Policy, measures_rows, wish_for_losses
+from fastai_dynsample.training.hooks import Policy, has_hook, measures_rows, wish_for_losses
+from fastai_dynsample.training.pace import Forecast
 from fastai_dynsample.training.passes import Pass, Passes
 from fastai_dynsample.training.prefetch import Reader
 from fastai_dynsample.training.ranks import Ranks
@@ -61,7 +67,39 @@ def _places_in(idx: Any, rows: Rows) -> Tensor | None:
     ranks = torch.from_numpy(rows.idx.argsort(kind="stable").argsort())
     return bare(idx).argsort(stable=True).index_select(0, sent(ranks, idx.device))
 
+
+def _check_shape(losses: Tensor, bs: int) -> None:
+    if losses.shape not in ((bs,), (bs, 1)):
+        raise ValueError(
+            f"`losses` must have shape ({bs},), got {tuple(losses.shape)}. Use `reduction='none'`, and average within "
+            "each sample."
+        )
+
 # %% ../../nbs/training/loop.ipynb #d4a35c1d
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _not_compiled(method: Method) -> Method:
+    "`torch.compiler.disable`, without the second that it takes to import the compiler."
+    disabled: list[Any] = []
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(method))  # type: ignore[no-untyped-call]
+        return (disabled[0] if disabled else method)(*args, **kwargs)
+
+    return cast(Method, wrapper)
+
+
+def _lightning_is_training() -> bool:
+    "Is the nearest of Lightning's loops the one that trains?"
+    names = (frame.f_globals.get("__name__", "") for frame in callers())
+    loops = (name for name in names if name.startswith(("lightning.pytorch.loops", "pytorch_lightning.loops")))
+    kinds = (name.rpartition(".")[2] for name in loops if name.endswith("_loop"))
+    return next(kinds, None) in ("fit_loop", "training_epoch_loop")
+
+
 class PlainLoop:
     "Lets a hand-written loop drive a run."
 
@@ -69,6 +107,17 @@ class PlainLoop:
     _SAVES_ALL_RANKS: bool  # Is `state_dict` a collective in mid-epoch?
     _MAY_RESTART: bool  # Does mid-epoch state that does not fit start its epoch again? If not, it is refused
     _device: Any = None  # Where `weights` go, if not to the device of `idx`
+    _is_followed = False  # By Lightning's `Sampling` callback
+    _first_length: int | None = None  # Of an epoch under Lightning without that
+    _knows_loss = False  # Has `adjust` or `update` shown what the loss teaches?
+    _adjusted: Tensor | None = None  # The logits that `adjust` gave, until then
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        last = self._passes.open
+        self._run.plan_again()
+        if last is not None:
+            last.epoch = self._run.upcoming()
 
     def _set_up(
         self, data: Any, policies: Any, layout: Layout, ranks: Ranks, *, by_hand: bool, n_epoch: Any, seed: Any
@@ -108,7 +157,21 @@ class PlainLoop:
                 f"This {type(self).__name__} was made before the process group. Make it after `init_process_group` or "
                 "`Accelerator()`. Under Lightning, make it in `train_dataloader`."
             )
-        return self._passes.start(reader)
+        current = self._passes.start(reader)
+        if not self._is_followed and _lightning_is_training():
+            self._require_one_length(current.plan.steps)
+        return current
+
+    def _require_one_length(self, length: int) -> None:
+        "By itself, Lightning takes every epoch to be as long as the first."
+        if self._first_length is None:
+            may_change = any(has_hook(policy, "select", "draw_samples") for policy in self._run.policies)
+            self._first_length = -1 if may_change or len(set(Forecast(self._run.planner).lengths)) > 1 else length
+        if length != self._first_length:
+            raise RuntimeError(
+                "These policies change the length of an epoch, which Lightning measures only once. Train from a "
+                "PlanLoader, and pass `Trainer(callbacks=[Sampling()])`, from `fastai_dynsample.lightning`."
+            )
 
     def _rows(self, current: Pass, method: str, idx: Any) -> Rows:
         "The rows that `idx` is, for this call of `method`."
@@ -139,27 +202,84 @@ class PlainLoop:
         "Say which epoch comes next. The one before ends with the batches taken so far. Call it on all ranks, or none."
         self._passes.set_epoch(whole("epoch", epoch, 0))
 
-    def weights(self, idx: Any) -> Tensor:
-        "A loss weight for each row of the batch `idx`. Train on `(losses * weights).mean()`."
+    @_not_compiled
+    def loss(
+        self,
+        idx: Any,  # The `idx` that came with the batch
+        losses: Tensor,  # One loss for each row, as from `reduction='none'`
+        *,
+        pred: Any = None,  # The model's output, for `SkipNoisy`, `label_issues`, `on_batch` and `measure_rows`
+        yb: Any = None,  # The target, or a tuple of targets, to go with `pred`
+    ) -> Tensor:
+        "Weigh the rows' `losses`, record them, and give the one number to train on."
+        if not isinstance(losses, Tensor):
+            raise TypeError(f"`losses` must be a tensor with one loss for each row, got a {type(losses).__name__}.")
+        _check_shape(losses, len(idx))
+        if self._run.shifter.is_needed and not self._passes.has_adjusted:
+            raise RuntimeError("These policies shift the logits. Compute the `losses` from `adjust(pred)`.")
+        weights = self._weights(idx)
+        self._update(idx, losses, pred, yb)
+        return (losses if weights is None else losses.reshape(-1) * sent(weights, losses.device)).mean()
+
+    def _weights(self, idx: Any) -> Tensor | None:
+        "None if all are 1."
         current = self._latest("weights")
         rows = self._rows(current, "weights", idx)
         assert rows.step is not None
         current.next_call["weights"], self._passes.has_weighed = rows.step + 1, True
         self._passes.meet(current)
-        given = current.epoch.weights(rows)
-        weights = torch.from_numpy(np.ones(len(rows.idx), np.float32) if given is None else given)
-        if given is not None and (places := _places_in(idx, rows)) is not None:
-            weights = torch.empty(len(places), device=places.device).scatter(0, places, sent(weights, places.device))
-        if self._device is None and (not isinstance(idx, Tensor) or idx.is_cpu):
-            return portable(weights)
-        return sent(weights, self._device or idx.device)
+        if (given := current.epoch.weights(rows, rows.gain)) is None:
+            return None
+        weights = torch.from_numpy(given)
+        if (places := _places_in(idx, rows)) is None:
+            return weights
+        weights = sent(weights, places.device)
+        return torch.empty_like(weights).scatter(0, places, weights)
 
-    def adjust(self, logits: Tensor) -> Tensor:
+    @_not_compiled
+    def weights(self, idx: Any) -> Tensor:
+        "A loss weight for each row of the batch `idx`. Train on `(losses * weights).mean()`."
+        if (weights := self._weights(idx)) is None:
+            weights = torch.from_numpy(np.ones(len(idx), np.float32))
+        if self._device is not None or (isinstance(idx, Tensor) and not idx.is_cpu):
+            weights = sent(weights, self._device or idx.device)
+        return weights.as_subclass(RowWeights)
+
+    @_not_compiled
+    def adjust(
+        self,
+        logits: Tensor,  # The model's output
+        loss_func: Callable[..., Any] | None = None,  # Your loss, if it has class weights or label smoothing
+    ) -> Tensor:
         "`logits` as `AdjustLogits`, or another policy's `shift_logits`, shifts them. Compute the loss from these."
-        shifted: Tensor = self._run.shifter(logits, self._latest("adjust").epoch.draft.logit_shift)
+        run, draft = self._run, self._latest("adjust").epoch.draft
+        is_first = not self._knows_loss and draft.logit_shift is not None and run.epoch is not None
+        if is_first and loss_func is not None and draft.logit_shift is not None:
+            own = run.shifter.logits_of(logits)
+            run.learn_loss(with_pulls(run.planner.loss, loss_func, own, None, draft.logit_shift.for_tags))
+            self._knows_loss = True
+        shifted: Tensor = run.shifter(logits, draft.logit_shift)
         self._passes.has_adjusted = True
+        if is_first and loss_func is None:
+            self._adjusted = bare(run.shifter.logits_of(shifted))
         return shifted
 
+    def _read_loss(self, adjusted: Tensor, report: Report) -> None:
+        "Label smoothing shows in the first losses. Class weights do too, but only those of the batch's classes."
+        self._adjusted, self._knows_loss = None, True
+        if report.losses is None:
+            return
+        own = [report.pred] if getattr(report.pred, "shape", None) == adjusted.shape else []
+        facts = with_losses(self._run.planner.loss, [adjusted, *own], report.target, report.losses)
+        if facts.has_class_weights and facts.pulls is None:
+            raise ValueError(
+                "The losses have class weights, which would move the odds on top of the shift. Show the loss to "
+                "`adjust`, as in `adjust(pred, loss_func)`, and the shift allows for them."
+            )
+        if facts.smoothing:
+            self._run.learn_loss(facts)
+
+    @_not_compiled
     def update(
         self,
         idx: Any,  # The `idx` that came with the batch
@@ -169,6 +289,9 @@ class PlainLoop:
         yb: Any = None,  # The target, or a tuple of targets, to go with `pred`
     ) -> None:
         "Tell the policies how a batch went. The call for the last batch ends the epoch, and waits for the other ranks."
+        self._update(idx, losses, pred, yb)
+
+    def _update(self, idx: Any, losses: Any, pred: Any, yb: Any) -> None:
         current, passes = self._latest("update"), self._passes
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
@@ -184,30 +307,30 @@ class PlainLoop:
         if not is_open and (passes.listens or current.is_recorded):
             raise ValueError("`update` came after its epoch had ended. Call it inside the loop, once for each batch.")
         if is_open and not self._cannot_share:
-            if not self._run.has_recorded and self._run.planner.catalog.belies_labels(rows.idx, target):
-                warnings.warn(f"{OTHER_LABELS} If the loop changes its targets, ignore this.", stacklevel=2)
             self._run.agree_on_plan()
-            self._run.record(rows.step, rows, lambda: report)
+            self._run.record(rows.step, rows, lambda: self._checked(report, rows))
             current.is_recorded = True
         current.next_call["update"], passes.has_updated = rows.step + 1, True
-        if is_open and current.updates == len(current):
+        if is_open and current.updates == len(current) and passes.trained is None:  # Else the trainer ends it
             passes.end(current, len(current))
+
+    def _checked(self, report: Report, rows: Rows) -> Report:
+        if not self._run.has_recorded and self._run.planner.catalog.belies_labels(rows.idx, report.target):
+            raise ValueError(OTHER_LABELS)
+        if self._adjusted is not None:
+            self._read_loss(self._adjusted, report)
+        return report
 
     def _checked_losses(self, losses: Any, bs: int, pred: Any) -> Tensor | None:
         if self._run.measurers and pred is None:
             raise ValueError(
-                "`on_batch` and `measure_rows` need the model's output. Call `update(idx, losses, pred=..., yb=...)`."
+                "`on_batch` and `measure_rows` need the model's output. Call `loss(idx, losses, pred=..., yb=...)`."
             )
         if losses is None:
             if self._needs_losses:
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
-        result = as_losses(losses)
-        if result.shape not in ((bs,), (bs, 1)):
-            raise ValueError(
-                f"`losses` must have shape ({bs},), got {tuple(result.shape)}. Use `reduction='none'`, and average "
-                "within each sample."
-            )
+        _check_shape(result := as_losses(losses), bs)
         return result.reshape(bs).float()
 
     def state_dict(self) -> dict[str, Any]:
@@ -220,7 +343,10 @@ class PlainLoop:
                 stacklevel=2,
             )
         self._run.step = self._latest("state_dict").first if step is None else step
-        header, arrays = self._run.state(all_ranks=self._SAVES_ALL_RANKS and self._run.has_reports)
+        return self._state_after(self._run.step)
+
+    def _state_after(self, step: int) -> dict[str, Any]:
+        header, arrays = self._run.state(self._SAVES_ALL_RANKS and self._run.has_reports, step)
         return {
             "header": json.dumps(header),
             **{name: torch.from_numpy(array.copy()) for name, array in arrays.items()},
@@ -232,6 +358,18 @@ class PlainLoop:
         arrays = {name: as_array(value) for name, value in state.items() if name != "header"}
         self._run.load(header, arrays, "The `state` given", self._MAY_RESTART)
         self._passes.note_load()
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        "Nothing that trains inside `with loader.trial():` counts, as for a rate finder. All ranks enter it."
+        state, passes = self.state_dict(), self._passes
+        was_loaded, had_loaded, had_updated = self._run.shared.loaded, passes.has_loaded, passes.has_updated
+        try:
+            yield
+        finally:
+            self._run.forget_epoch()
+            self.load_state_dict(state)
+            self._run.shared.loaded, passes.has_loaded, passes.has_updated = was_loaded, had_loaded, had_updated
 
 # %% ../../nbs/training/loop.ipynb #84569b1e
 def passes_of(loop: PlainLoop) -> Passes:

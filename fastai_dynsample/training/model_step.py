@@ -17,22 +17,26 @@ import torch
 from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.plan import Rows
-from fastai_dynsample.data.batches import mapped, tensors_in
+from fastai_dynsample.core.plan import Plan, Rows
+from fastai_dynsample.data.batches import mapped, plain, take_rows, tensors_in
 from fastai_dynsample.data.catalog import OTHER_LABELS
-from fastai_dynsample.training.graphs import Edge, edges_below, entrance
+from fastai_dynsample.data.divisors import Divisor
+from fastai_dynsample.data.pulls import with_pulls
+from fastai_dynsample.training.graphs import Edge, edges_below, entrance, parameters_below
 from fastai_dynsample.training.hooks import wish_for_losses
 from fastai_dynsample.training.row_losses import (
     GivenRecipe,
     Inputs,
     Recipe,
     Watch,
+    are_the_inputs,
     logits_of,
     own_loss,
     recipes_for,
     totals,
 )
 from fastai_dynsample.training.run import Report, Run
+from fastai_dynsample.training.scaling import StepScale
 from fastai_dynsample.training.weighing import gated, weigh
 
 # %% ../../nbs/training/model_step.ipynb #aaf76f5b
@@ -65,23 +69,44 @@ class _Batch:
     ungated: set[Edge] = field(default_factory=set)  # What the loss must not reach but through a gate
 
 
+@dataclass(frozen=True)
+class TrainerLoss:
+    "What the user has told the Trainer of the loss."
+
+    smoothing: float
+    function: Callable[..., Any] | None  # Its `compute_loss_func`
+    sample_losses: Callable[[Any, Inputs], Any] | None
+
+
 def _tells(loss: Tensor) -> bool:
     "Can a recipe be checked against it? Not if the batch has no labels, or has overflowed."
     return bool(loss.isfinite().all() and loss.any())
+
+
+def _has_side_term(loss: Tensor, outputs: Any) -> bool:
+    "Does the model give a second number like its `loss`, or does that train something that the rows do not?"
+    others = [part for part in tensors_in(outputs) if part is not loss and part.requires_grad]
+    if any(part.shape == loss.shape and part is not logits_of(outputs) for part in others):
+        return True
+    through_rows = {id(parameter) for parameter in parameters_below([entrance(part) for part in others])}
+    return any(id(parameter) not in through_rows for parameter in parameters_below([entrance(loss)]))
 
 # %% ../../nbs/training/model_step.ipynb #01b88f74
 class ModelStep:
     "Weighs, shifts and records the batches of one run."
 
     def __init__(
-        self, run: Run, smoothing: float, is_half: bool, devices: int, given: Callable[[Any, Inputs], Any] | None
+        self, run: Run, loss: TrainerLoss, autocast: torch.dtype | None, devices: int, load: Callable[[Array], Inputs]
     ) -> None:
-        "`given` is the user's function for each row's loss."
-        self.run, self.smoothing = run, smoothing
+        "`load` makes a batch of any samples."
+        self.run, self.smoothing, self.loss_func, given = run, loss.smoothing, loss.function, loss.sample_losses
+        self.scale = StepScale(run.planner.catalog, lambda idx: self.labelling.target(load(idx)))
+        self.labelling = Recipe(None)  # Gives the labels that the loss divides by
+        self.has_tried_trained = self.knows_scale = self.knows_pulls = False
         self.given = None if given is None else GivenRecipe(None, function=given)
         self.uses_losses = wish_for_losses(run.policies)
         self.no_losses = "Set `uses_losses = True` on the policy."
-        self.trained, self.own = Watch(is_half, devices), Watch(is_half, 1)  # The training loss, and the model's own
+        self.trained, self.own = Watch(autocast, devices), Watch(autocast, 1)  # The training loss, and the model's own
         self.has_tried_own = self.has_checked_gates = False
         self.recorded: Rows | None = None  # The latest batch
 
@@ -91,7 +116,7 @@ class ModelStep:
         "The loss that `compute` gives when it runs `model` on the `inputs`."
         run = self.run
         assert run.epoch is not None and rows.step is not None
-        weights = run.epoch.weights(rows)
+        weights, plan = run.epoch.weights(rows, rows.among_real), run.epoch.draft.plan
         if weights is None and (run.has_own_weights or run.shifter.is_needed):
             weights = np.ones(len(rows.idx), np.float32)  # So that what would fail later fails now
         batch = _Batch(rows, dict(inputs), items, weights)
@@ -100,7 +125,60 @@ class ModelStep:
         if rows is not self.recorded:  # SAM and its like run a batch twice
             run.record(rows.step, rows, partial(self._report, batch, loss))
         self.recorded = rows
-        return loss
+        return loss if plan is None else self._scaled(batch, plan, loss)
+
+    def _scaled(self, batch: _Batch, plan: Plan, loss: Tensor) -> Tensor:
+        "`loss`, with the step's factor on its gradient. What the Trainer logs has none."
+        if not (plan.equal_weights or plan.needs_gains or batch.rows.gain is not None):
+            return loss
+        if not self.knows_scale and _tells(loss):
+            self._find_scale(batch, loss)
+        target = self.labelling.target(batch.inputs)
+        if plan.equal_weights:
+            self.scale.follow(plan, target)
+        if (factor := self.scale(batch.rows, target)) is None or not loss.requires_grad:
+            return loss
+        copy, gates = gated(loss)
+        weigh([loss], gates, [0], torch.as_tensor(factor).reshape(1))
+        return cast(Tensor, copy)
+
+    def _find_scale(self, batch: _Batch, loss: Tensor) -> None:
+        "With no recipe, a loss that the model gives for token labels is taken for a mean over those."
+        self.knows_scale, labels = True, batch.inputs.get("labels")
+        if (recipe := self._any_recipe(batch, loss)) is not None:
+            self.scale.power = 0 if self.trained.mean_over is None else 1
+            divisor = recipe.divisor if self.trained.mean_over == "terms" else None
+        else:
+            has_tokens = isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
+            divisor = Divisor() if has_tokens and own_loss(batch.outputs) is not None and not self.given else None
+        if divisor is not None:
+            self.labelling = recipe or Recipe(None, shifts=are_the_inputs(batch.inputs))
+            if len(target := self.labelling.target(batch.inputs)) == len(batch.rows.idx):  # Else its rows are joined
+                self.scale.set_divisor(divisor, batch.rows, target)
+
+    def _any_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
+        "That of the training loss, even if no policy needs the rows' losses."
+        if self.trained.recipe is None and not self.has_tried_trained:
+            recipes = recipes_for(loss, batch.trained_on, batch.inputs, len(batch.rows.idx), self.smoothing)
+            self.trained.find(loss, recipes, batch.trained_on, batch.inputs, batch.items)
+            self.has_tried_trained = True
+        return self.trained.recipe
+
+    def _find_pulls(self, batch: _Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
+        "Let the shift allow for the class weights and smoothing of `loss_func(outputs, labels)`."
+        assert self.run.epoch is not None and (shift := self.run.epoch.draft.logit_shift) is not None
+        logits, self.knows_pulls = self.run.shifter.logits_of(outputs, logits_of), True
+
+        def loss_of(trial: Tensor, labels: Tensor) -> Any:
+            (others,) = take_rows((plain(outputs),), torch.zeros(len(trial), dtype=torch.int64), len(logits))
+            return loss_func(mapped(others, lambda part: trial if part is logits_of(others) else part), labels)
+
+        facts = with_pulls(self.run.planner.loss, loss_of, logits, batch.inputs.get("labels"), shift.for_tags)
+        self.run.learn_loss(facts)
+
+    @property
+    def _lacks_pulls(self) -> bool:
+        return not self.knows_pulls and self.run.epoch is not None and self.run.epoch.draft.logit_shift is not None
 
     def check(self) -> None:
         "Call it before an epoch is recorded. It waits for the device."
@@ -112,6 +190,8 @@ class ModelStep:
         assert self.run.epoch is not None
         if torch.is_grad_enabled() and (batch.weights is not None or shifter.is_needed):
             changed = outputs if batch.weights is None else self._gated(batch, batch.weights, outputs)
+            if self._lacks_pulls and self.loss_func is not None:
+                self._find_pulls(batch, partial(self.loss_func, num_items_in_batch=None), outputs)
             changed = shifter(changed, self.run.epoch.draft.logit_shift, logits_of)
             if loss is not None and changed is not outputs:
                 changed = self._with_new_loss(batch, loss, outputs, changed)
@@ -141,10 +221,7 @@ class ModelStep:
         "`changed`, with a `loss` that is made from its logits, if the recipe is known."
         if not self.has_tried_own and _tells(loss):
             recipes = [*filter(None, [self.given]), *recipes_for(loss, outputs, batch.inputs, len(batch.rows.idx), 0.0)]
-            has_side_term = any(
-                part is not loss and not part.ndim and part.requires_grad for part in tensors_in(outputs)
-            )
-            if not has_side_term or len(batch.rows.idx) == 1:
+            if len(batch.rows.idx) == 1 or not _has_side_term(loss, outputs):
                 self.own.find(loss, recipes, outputs, batch.inputs, batch.items)
             self.has_tried_own = True
         if (recipe := self.own.recipe) is None:
@@ -182,6 +259,10 @@ class ModelStep:
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
         if not self.run.has_recorded and self.run.planner.catalog.belies_labels(idx, labels):
             raise ValueError(OTHER_LABELS)
+        if self._lacks_pulls and _tells(loss):  # A model's or a subclass's class weights show only in its graph
+            if (found := self._any_recipe(batch, loss)) is not None:
+                self._find_pulls(batch, lambda outputs, y: found.loss_func(logits_of(outputs), y), batch.outputs)
+            self.knows_pulls = True
         known = self.given or self.trained.recipe
         recipe = None if self.uses_losses is False else known or self._find_recipe(batch, loss)
         logits, target = logits_of(batch.outputs), labels if recipe is None else recipe.target(batch.inputs)

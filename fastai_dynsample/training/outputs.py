@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/training/outputs.ipynb #9760fba0
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -139,10 +138,9 @@ class Examination:
         if two and len(self.parts) == len(two) + (self.bs - 2) * (len(three) - len(two)):
             return [None] * len(options)  # It has tensors of its own for each sample
         if self.bs > 1 and any(len(found) > 1 for found in options):
-            warnings.warn(
+            raise ValueError(
                 f"Several axes of the model's output are as long as the batch ({self.bs}), and the model did not run "
-                "on fewer rows to show which is the batch. The first is taken. To be sure, use another batch size.",
-                stacklevel=2,
+                "on fewer rows to show which is the batch. Use another batch size."
             )
         return batch_first
 

@@ -18,6 +18,8 @@ from torch import Tensor
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import CLASS_FIELDS, store_of
+from fastai_dynsample.training.graphs import moment
+from fastai_dynsample.training.hooks import has_hook
 from fastai_dynsample.training.prefetch import Reader
 from fastai_dynsample.training.run import Epoch, Run
 
@@ -36,6 +38,8 @@ class Pass:
     requests: int = 0  # The steps that the reader has asked for, those past the end included
     left: bool = False  # Has the reader let go of it?
     is_recorded: bool = False  # Has an `update` of it been recorded?
+    first_moment: int | None = None  # Of autograd, at the first request
+    built_graphs: bool = False  # Has the loop run a model with gradients since? Listing the batches does not
     next_call: dict[str, int] = field(init=False)  # The step after the latest `weights`, and the latest `update`
     unchecked: list[tuple[Tensor, Rows]] = field(default_factory=list)  # Indices on a device, and what they should be
 
@@ -98,6 +102,7 @@ class Pass:
         return np.array_equal(given, wanted)
 
 # %% ../../nbs/training/passes.ipynb #e8633e32
+_PATIENCE = 32  # The batches after which a loop that trains has made each call that it is going to
 _STARTS_THAT_WARN = 4  # A few looks at one epoch are ordinary
 _REMEDY = "Call `set_epoch(epoch)` before each epoch, or `update` at each batch."
 
@@ -163,15 +168,13 @@ class Passes:
         elif last.weighed or (went_far and (told or (self.run.ranks.world == 1 and not self.expects_updates))):
             self.end(last, last.weighed or last.taken)
         else:
-            if (went_far or last.exhausted) and not (
-                self.expects_updates or self.has_set_epoch or self._was_a_look(last)
-            ):
-                warnings.warn(
-                    f"The last loop over epoch {last.epoch.draft.epoch} gave no sign of whether it trained on every "
-                    f"rank, or only looked at some batches. So that epoch starts again. {_REMEDY}",
-                    stacklevel=2,
-                )
             self._forget(last)
+            may_have_trained = last.exhausted or (went_far and last.built_graphs)
+            if may_have_trained and not (self.expects_updates or self.has_set_epoch or self._was_a_look(last)):
+                raise RuntimeError(
+                    f"The last loop over epoch {last.epoch.draft.epoch} gave no sign of whether it trained on every "
+                    f"rank, or only looked at some batches. So it is not known which epoch is next. {_REMEDY}"
+                )
 
     @staticmethod
     def _was_a_look(last: Pass) -> bool:
@@ -193,25 +196,44 @@ class Passes:
             run.error = ValueError(
                 "`weights` or `update` got indices that were not their batch's. Keep `idx` on the CPU to find where."
             )
-        missed = self._missed_calls(current) if len(current) else []
-        try:
-            run.end_epoch(as_planned=not run.has_reports)
-        finally:  # A missing call may be why a policy failed
-            for message in missed:
-                warnings.warn(f"An epoch ended with no {message}. Call it at each batch.", stacklevel=2)
+        if len(current):
+            self.require_calls(current, current.built_graphs)
+            if (missed := self._missed_call(current)) and not current.updates:
+                warnings.warn(f"An epoch ended with no {missed}. If the loop trains, call it.", stacklevel=2)
+        run.end_epoch(as_planned=not run.has_reports)
 
-    def _missed_calls(self, current: Pass) -> list[str]:
-        "The calls that the policies needed and the loop never made, each with what follows."
-        draft, wanted = current.epoch.draft, store_of(self.run.stats).wanted
-        reads_results = self.listens or not wanted.isdisjoint(("loss", *CLASS_FIELDS))
-        missed = []
-        if reads_results and not self.run.has_reports:
-            missed.append("`update`, so the policies that use losses learned nothing from it")
-        if (draft.weights is not None or (draft.plan and draft.plan.equal_weights)) and not self.has_weighed:
-            missed.append("`weights`, so the policies' loss weights had no effect")
-        if draft.logit_shift is not None and not self.has_adjusted:
-            missed.append("`adjust`, so `shift_logits` had no effect")
-        return missed
+    def note_requests(self, current: Pass, requests: int) -> None:
+        "The reader has now asked for so many steps."
+        if not current.requests:
+            current.first_moment = moment()
+        current.requests = requests
+        current.built_graphs = current.built_graphs or moment() != current.first_moment
+        if current.built_graphs and (
+            current.taken == _PATIENCE or (current.exhausted and current.taken == len(current))
+        ):
+            self.require_calls(current, trains=True)
+
+    def _missed_call(self, current: Pass, trains: bool = False) -> str | None:
+        "A call that the policies need and the loop has never made, with what follows. `trains` adds any that may be."
+        run, draft, wanted = self.run, current.epoch.draft, store_of(self.run.stats).wanted
+        weighs = trains and (
+            current.plan.is_uneven or any(has_hook(p, "loss_weight", "trust_labels") for p in run.policies)
+        )
+        if not self.has_weighed and (weighs or draft.weights is not None):
+            return "`weights` or `loss`, so the samples' weights have no effect"
+        if not self.has_adjusted and (draft.logit_shift is not None or (trains and run.shifter.is_needed)):
+            return "`adjust`, so the shift of the logits has no effect"
+        if not (self.has_updated or current.is_recorded) and (
+            self.listens or not wanted.isdisjoint(("loss", *CLASS_FIELDS))
+        ):
+            return "`update` or `loss`, so the policies that use losses learn nothing"
+        return None
+
+    def require_calls(self, current: Pass, trains: bool) -> None:
+        "Refuse a loop that `trains`, or reports its batches, without a call that the policies need."
+        if (trains or current.updates) and current is self.open and (missed := self._missed_call(current, trains)):
+            self.run.forget_epoch()
+            raise RuntimeError(f"The loop has called no {missed}. Call it on the loader at each batch.")
 
     def meet(self, current: Pass) -> None:
         "With no `update`, the ranks compare their plans once, when each has taken its last batch."
@@ -256,7 +278,7 @@ class Passes:
         if (last := self.open) is None:
             return self.run.step
         if self.trained is not None:
-            return max(self.trained, last.next_call["update"])
+            return self.trained
         if self.expects_updates or last.weighed:
             return last.first + (last.updates if self.expects_updates else last.weighed)
         if last.taken <= last.look and (last.left or last.reader.lingers):
@@ -276,14 +298,19 @@ class Passes:
         self.trained = self.run.step
 
     def end_announced(self) -> None:
-        "End the announced epoch as far as it went, unless its last `update` has."
+        "End the announced epoch as far as it went."
         if self.trained is not None and (last := self.open) is not None:
-            self.end(last, (self.consumed() or 0) - last.first)
+            self.end(last, max(self.trained, last.next_call["update"]) - last.first)
         elif self.trained is not None and self.run.epoch is not None:  # It had no batch left to load
             self.run.end_epoch(as_planned=not self.run.has_reports)
         if self.latest is not None:
             self.latest.left = True
         self.trained = None
+
+    @staticmethod
+    def _may_repeat(last: Pass) -> bool:
+        "Is a loop that names this epoch again to start it afresh? Accelerate names it again after any `break`."
+        return not (last.updates or last.weighed) or (last.reader.exact and not last.first and not last.is_whole)
 
     def set_epoch(self, number: int) -> None:
         "Make `number` the next epoch, as far as that can be done."
@@ -298,7 +325,7 @@ class Passes:
                 self._leave(last, told=True)
             if run.epoch is not None:  # It was resumed, and is now left at that step
                 run.end_epoch(as_planned=not run.has_reports)
-        elif number == run.shared.next_epoch and last is not None and not (last.updates or last.weighed):
+        elif number == run.shared.next_epoch and last is not None and self._may_repeat(last):
             self._forget(last)
             last.requests = 0
         shared = run.shared

@@ -121,7 +121,7 @@ class PlanLoader(PlainLoop):
         try:
             with closing(self._feed.batches(current.plan, rank, None, bookmark)) as batches:
                 for rows, batch in batches:
-                    current.requests += 1
+                    self._passes.note_requests(current, current.requests + 1)
                     self._handed.append(rows)
                     self._latest_idx = idx = torch.from_numpy(rows.idx.copy())
                     yield self._with_idx(idx, batch)
@@ -131,7 +131,7 @@ class PlanLoader(PlainLoop):
                         raise RuntimeError(
                             "Another pass over this PlanLoader began, or state was loaded, during this one."
                         )
-            current.requests += 1
+            self._passes.note_requests(current, current.requests + 1)
             self._passes.meet(current)
             more_to_come = self._calls_lag or (self._passes.expects_updates and not current.updates and len(current))
             if current is self._passes.open and current.is_whole and not more_to_come:

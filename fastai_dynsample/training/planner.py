@@ -33,7 +33,7 @@ from fastai_dynsample.training.drawing import Drawing, check_size, first_with, h
 from fastai_dynsample.training.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
 from fastai_dynsample.training.packing import checksum
 from fastai_dynsample.training.shift import Shift
-from fastai_dynsample.training.state import fork, names_its_state, noting, put, state_of
+from fastai_dynsample.training.state import fork, names_its_state, noting, put, state_of, undo_planning
 
 # %% ../../nbs/training/planner.ipynb #4c5beb1f
 _MOST_CLASSES_RECORDED = 1000  # In the history for `plot_sampling`, which grows with the epochs
@@ -111,6 +111,14 @@ class Planner:
         if self.classes is None and has_hook(policy, "class_quotas"):
             self.classes = draft.classes.get(id(policy))
 
+    def reintroduce(self) -> None:
+        "A copy or a pickle of a policy lacks what it had worked out from the data."
+        store_of(self.shared.stats).dataset, self._reordered, self._members = self.catalog, {}, None
+        with store_of(self.shared.stats).watch():
+            for policy in self.policies:
+                undo_planning(policy)
+                self._introduce(policy)
+
     def warn_idle(self) -> None:
         "Warn of each policy whose window holds no epoch."
         for policy in self.policies:
@@ -147,7 +155,8 @@ class Planner:
         )
 
     def _draft(self, number: int) -> Draft:
-        return Draft(self.shared.stats, self.catalog, self.layout, number, self.n_epoch, self.loss)
+        selects = any(has_hook(policy, "select") for policy in self.policies)
+        return Draft(self.shared.stats, self.catalog, self.layout, number, self.n_epoch, self.loss, selects)
 
     def _ask(self, policy: Policy, name: str, stage: str, draft: Draft, *args: Any) -> Any:
         "What the hook `name` gives, or None if `policy` lacks it."
@@ -161,6 +170,8 @@ class Planner:
         with store_of(self.shared.stats).watch():
             draft.members = self._whole_groups(active, draft)
             draft = replace(draft, allowed=self._select(active, draft))
+            if draft.members is not None:
+                refuse_large_groups(draft.members.groups, draft.pool, self.layout.bs)
             draft.scored_only = self._scored_only(active, draft)
             draft.trust = self._trust(active, draft)
             if always or any(map(changes_epoch, active)):
@@ -185,7 +196,6 @@ class Planner:
             name = hook_name(keeper, "whole_groups")
             raise TypeError(f"`{name}` must give the result of `ctx.groups(...)`, got a {type(groups).__name__}.")
         if self._members is None or self._members.groups is not groups:
-            refuse_large_groups(groups, self.layout.bs)
             self._members = Members.of(groups, self.catalog.pool)
         return self._members
 
@@ -227,18 +237,14 @@ class Planner:
         drawn = draft.pool if not len(draft.pool) else drawing.groups(members) if members else drawing.samples()
         draft.quotas, draft.by_rate, draft.regrouping = loose.quotas, loose.by_rate, loose.regrouping
         if members:
-            plan: Plan | None = deal(pack_groups(members, drawn, layout.bs), layout.world)
+            packed = replace(pack_groups(members, drawn, layout.bs), equal_weights=True)
+            plan: Plan | None = deal(packed, layout.world)
         else:
             plan = self._arranged(arranger, drawn, draft) if arranger is not None and len(drawn) else None
         sets_own_size = plan is not None and not members and arranger is drawing.balancer
         plan = plan or deal(by_length(cut(drawn, layout), layout, drawing.rng), layout.world)
         if not (layout.fixed_shape and plan.steps):
             return plan
-        if plan.equal_weights:
-            raise ValueError(
-                f"`fixed_shape` pads all batches to one size, but {type(arranger).__name__} chooses a size for each. "
-                "Leave out `fixed_shape` or `max_tokens`."
-            )
         if (widest := int(plan.widths.max())) > layout.bs and not sets_own_size:
             raise ValueError(
                 f"`fixed_shape` pads batches to `bs`={layout.bs}, but one was arranged with {widest} rows. Raise `bs`."
@@ -250,7 +256,10 @@ class Planner:
         if (given := self._ask(arranger, hook, "arrange", draft, drawn)) is None:
             return None
         name, n, layout = hook_name(arranger, hook), self.catalog.n, self.layout
-        plan = Plan.from_batches(name, given, n) if hook == "arrange" else checked_plan(name, given, n)
+        if hook == "arrange":
+            plan = replace(Plan.from_batches(name, given, n), equal_weights=True)
+        else:
+            plan = checked_plan(name, given, n)
         refuse_left_out(name, plan.idx, draft)
         check_size(plan.widths.sum(dtype=np.float64), [arranger], draft)
         return deal_unstretched(plan, layout.world, layout.bs) if hook == "arrange" else deal(plan, layout.world)
@@ -281,6 +290,13 @@ class Planner:
                 shift = checked_shift(name, given, self.catalog.vocab, reordered)
                 total = shift if total is None else total.plus(shift, name)
         return total
+
+    def learn_loss(self, loss: LossFacts, draft: Draft) -> None:
+        "The first batch has shown more of the loss. The shift of the epoch under way follows that."
+        self.loss = draft.loss = loss
+        active = [policy for policy in self.policies if in_window(policy, draft.epoch, self.n_epoch)]
+        with store_of(self.shared.stats).watch():
+            draft.logit_shift = self._shift(active, replace(draft, classes={}))
 
     def finish(self, draft: Draft) -> None:
         "Record an epoch whose `visits` and `steps` are set, and let the policies learn from it."

@@ -10,30 +10,38 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.callback.core import CancelEpochException, CancelFitException
 from fastcore.foundation import L
 from torch.utils import data as tud
 
+from fastai_dynsample.core.checks import Array
+from fastai_dynsample.data.batches import tensors_in
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loader import IndexedDL
 from fastai_dynsample.data.source import is_a
 from fastai_dynsample.training.checkpoint_file import Contents, describe_fit
+from fastai_dynsample.training.experiment import batch_size_of, details_of, experiment_of, unequal
 from fastai_dynsample.training.files import check_writable
 from fastai_dynsample.training.learner import LearnerAdapter, Resumer
 from fastai_dynsample.training.learner_state import (
+    History,
     callback_states,
     device_of,
+    infinite_by_design,
     learner_state,
+    not_finite,
     random_state,
     set_learner_state,
     set_random_state,
-    training_settings,
+    set_weights,
 )
 from fastai_dynsample.training.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
 from fastai_dynsample.training.packing import checksum
@@ -61,22 +69,35 @@ def _after_skipping(dl: Any, bookmark: Bookmark) -> Generator[Any, None, None]:
         yield batch
 
 
+@dataclass(eq=False)
+class Saving:
+    "What a Checkpoint asks of each of its fits."
+
+    path: Path
+    every: int | None
+    may_differ: tuple[str, ...]
+    unsaved: dict[int, dict[str, Array]]  # By their place, the ends of earlier fits that the file lacks
+
+
 class ResumableFit:
     "One call of `fit`, which goes on from the checkpoint at `path` and writes to it."
 
-    def __init__(self, learn: Any, adapter: LearnerAdapter | None, path: Path, every: int | None) -> None:
-        self.learn, self.adapter, self.path, self.every = learn, adapter, path, every
+    def __init__(self, learn: Any, adapter: LearnerAdapter | None, saving: Saving) -> None:
+        self.learn, self.adapter, self.saving, self.path, self.every = learn, adapter, saving, saving.path, saving.every
         self.ranks = ranks_of(learn)
         self.data = self._find_data()
         policies = [] if adapter is None else adapter.policies
         identity = _identity(self.data, self.loaders[0]) if adapter is None else adapter.run.planner.identity
         self.description = describe_fit(learn, identity, policies)
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
-        self.fits: list[dict[str, Any]] = [
-            {"description": self.description, "settings": training_settings(learn), "rows": self.rows}
-        ]
-        self.kept_hypers: list[str] = []  # The optimizer's settings that the script has changed since the checkpoint
+        self.entry = experiment_of(learn, self.loaders[0], self.ranks.world)
+        self.entry |= {"description": self.description, "rows": self.rows}
+        self.fits: list[dict[str, Any]] = [self.entry]
+        self.differing: list[str] = []  # The groups of settings that the script has changed since the checkpoint
         self.saved: Contents | None = None  # Until it is loaded
+        self.replaced: int | None = None  # The earlier fit whose end is the file, until this one saves
+        self.history, self.may_be_infinite, self.has_diverged = History(), infinite_by_design(learn), False
+        self.loaded: set[int] = set()  # Where the latest batch's tensors are, while callbacks may be idle
         self.done = 0  # The epochs that need no training
         self.is_past = False  # Has the checkpoint got to the end of this fit, or beyond?
         self.phase = "between"  # Or 'replaying', 'training' or 'trained'
@@ -100,34 +121,40 @@ class ResumableFit:
         if not self.ranks.rank:
             print(message)
 
+    def _read(self, place: int) -> int | None:
+        "Check the file against this fit, and keep it if it has got this far. Gives a checksum of it."
+        if not self.ranks.rank:
+            check_writable(self.path, "Checkpoint")
+        self._check_saveable()
+        if not self.path.exists():
+            return None
+        saved = Contents.read(self.path, device_of(self.learn))
+        if place >= len(saved.fits):
+            self.replaced = len(saved.fits) - 1 if saved.finished else None
+            return None
+        saved.check_fit(place, self.description, self.path)
+        if not self.ranks.rank:  # The file has its settings, and another rank's may hold its own number
+            self.differing = saved.check_settings(place, self.entry, self.saving.may_differ, self.path)
+        self.saved = saved
+        return checksum([saved.fits, saved.epoch, saved.ranks])
+
     def open(self, earlier: list[dict[str, Any]]) -> None:
         "Check the file against this fit, which follows the script's `earlier` ones. The Learner does not change."
         place = len(earlier)
-        self.fits = [*earlier, *self.fits]
-
-        def read() -> Any:
-            if not self.ranks.rank:
-                check_writable(self.path, "Checkpoint")
-            self._check_saveable()
-            if self.path.exists() and place < len((saved := Contents.read(self.path, device_of(self.learn))).fits):
-                saved.check_fit(place, self.description, self.path)
-                self.saved = saved
-                return checksum([saved.fits, saved.epoch, saved.ranks])
-
-        require_equal(self.ranks.share(read), "checkpoints", f"Every rank must be able to read the same {self.path}.")
+        self.fits = [*earlier, self.entry]
+        for stale in [other for other in self.saving.unsaved if other >= place]:
+            del self.saving.unsaved[stale]
+        checksums, differing = zip(*self.ranks.share(lambda: (self._read(place), self.differing)))
+        require_equal(checksums, "checkpoints", f"Every rank must be able to read the same {self.path}.")
         if (saved := self.saved) is None:
             return
-        self.rows.update(saved.fits[place]["rows"])
-        self._compare_settings(saved.fits[place]["settings"])
-        is_last = place == len(saved.fits) - 1
-        self.done = saved.epoch if is_last else max(self.rows, default=-1) + 1
-        self.is_past = saved.finished or not is_last
-        if not is_last:
-            self.saved = None
-            self._say(
-                f"{self.path} is past this fit, so it is skipped. The model is loaded in the script's fit number "
-                f"{len(saved.fits)} (`fine_tune` counts as two fits)."
-            )
+        theirs, self.differing = saved.fits[place], differing[0]
+        self.rows.update(theirs["rows"])
+        self.entry["changing"] = theirs.get("changing", [])
+        self.entry["idle"] = [name for name in self.entry["idle"] if name in theirs.get("idle", ())]
+        self.done, self.is_past = saved.epoch, saved.finished
+        if place < len(saved.fits) - 1:
+            self._open_earlier(saved, place)
         elif saved.finished:
             self._say(
                 f"{self.path} holds this fit, finished, so it is loaded and not repeated. Delete it to train again."
@@ -136,16 +163,20 @@ class ResumableFit:
             batches = (saved.ranks[0]["pass"] or {}).get("batches", 0)
             self._say(f"Resuming from {self.path}, at batch {batches} of epoch {saved.epoch}.")
 
-    def _compare_settings(self, saved: dict[str, Any]) -> None:
-        "Other rates are no error, since a script may get them from `lr_find`."
-        ours = self.fits[-1]["settings"]
-        if changed := [name for name in saved | ours if saved.get(name) != ours.get(name)]:
-            self.kept_hypers = changed
-            warnings.warn(
-                f"The checkpoint {self.path} was trained with another {' and '.join(changed)}. This script's settings "
-                "apply only to what is left to train. To start afresh, delete the file or use another name.",
-                stacklevel=2,
-            )
+    def _open_earlier(self, latest: Contents, place: int) -> None:
+        "The file is from a later fit of the script. The code after this one must find the model that it left."
+        self.done, self.is_past = max(self.rows, default=-1) + 1, True
+        self.saved = Contents.read_earlier(self.path, device_of(self.learn), place)
+        if self.saved is not None:
+            self._say(f"{self.path} is past this fit, so its result is loaded and it is not repeated.")
+            return
+        is_alike = latest.fits[-1]["description"]["model"] == self.description["model"]
+        if is_alike:
+            set_weights(self.learn, latest.learner, ["loss"])
+        self._say(
+            f"{self.path} is past this fit, so it is skipped. The file has only the model of the script's fit number "
+            f"{len(latest.fits)}, which is loaded {'now' if is_alike else 'there'} (`fine_tune` counts as two fits)."
+        )
 
     def _check_saveable(self) -> None:
         "Fail now on what would fail at the first save."
@@ -214,9 +245,9 @@ class ResumableFit:
     def watch_batches(self) -> None:
         "Put `learn.dl` behind a view that saves between batches, and starts at the bookmark."
         learn, bookmark, dl = self.learn, self.bookmark, self.learn.dl
-        if not (self.every or bookmark.batches):
+        if not (self.every or bookmark.batches or self.entry["idle"]):
             return
-        if self.adapter is not None:
+        if self.adapter is not None or not (self.every or bookmark.batches):
             learn.dl = View(dl, lambda: self._batches(batch for batch in dl), len(dl))
         elif (data := self.data) is not None and not isinstance(self.loaders[0], IndexedDL):
             plan, length = data.own_order(dl, self.ranks)
@@ -229,12 +260,20 @@ class ResumableFit:
         learn, first = self.learn, self.bookmark.batches
         with closing(batches):
             for number, batch in enumerate(batches, first):
+                if self.entry["idle"]:
+                    self.loaded = {part.data_ptr() for part in tensors_in(batch)}
                 if first:  # fastai would count `learn.iter` from 0, so the batch is run from here
                     learn.one_batch(number, batch)
                 else:
                     yield batch
                 if self.every and learn.train_iter % self.every == 0:
                     self._save(in_epoch=True)
+
+    def note_batch(self) -> None:
+        "A callback that edits batches is part of the experiment from the first that it has edited."
+        parts = tensors_in((self.learn.xb, self.learn.yb)) if self.entry["idle"] and self.learn.training else ()
+        if any(part.data_ptr() not in self.loaded for part in parts):
+            self.entry["idle"] = []
 
     def note_trained(self) -> None:
         self.phase = "trained" if self.phase == "training" else self.phase
@@ -252,6 +291,7 @@ class ResumableFit:
                 self._load(self.saved)
         elif phase == "trained":
             values = self._table[-1] if len(self._table) > self.rows_before else []
+            values = [value.item() if isinstance(value, np.generic) else value for value in values]
             values = [None if checksum(value) is None else value for value in values]
             self.rows[learn.epoch] = values, None if self.adapter is None else self.adapter.samples
             self.done = learn.epoch + 1
@@ -265,36 +305,61 @@ class ResumableFit:
         return self.done == self.learn.n_epoch or any(vars(cb).get("wait", 0) >= max(cb.patience, 1) for cb in stoppers)
 
     def end(self) -> None:
+        "If the file will not hold this fit's end, keep that in case another fit follows."
         self.replay.close()
-        if not self.is_past and self._is_finished:
-            self._save()
+        if self.is_past:
+            return
+        is_saved = self._is_finished and self._save()
+        if not is_saved and (contents := self._contents(in_epoch=False)) is not None:
+            self.saving.unsaved[len(self.fits) - 1] = contents.as_earlier()
 
     # The file
 
-    def _save(self, in_epoch: bool = False) -> None:
+    def _contents(self, in_epoch: bool) -> Contents | None:
+        "The checkpoint of this moment, on rank 0. All ranks call it."
         learn, ranks = self.learn, self.ranks
         sampling, arrays = (None, {}) if self.adapter is None else self.adapter.run.state(all_ranks=True)
         mine: dict[str, Any] = {"random": random_state(learn, self.loaders), "pass": None}
         if in_epoch:
             place = {name: getattr(self.bookmark, name) for name in _BOOKMARK}
-            mine["pass"] = place | {"random_at_start": self.random_at_start, "bs": self._batch_size}
+            mine["pass"] = place | {"random_at_start": self.random_at_start, "bs": batch_size_of(self.loaders[0])}
         everyones, epoch = ranks.share(lambda: mine), learn.epoch if in_epoch else self.done
+        if ranks.rank:
+            return None
+        changed = unequal(self.entry["details"], details_of(learn, self.loaders[0]))
+        self.entry["changing"] = sorted({*self.entry["changing"], *changed})
+        finished = not in_epoch and self._is_finished
+        return Contents(self.fits, epoch, finished, learner_state(learn, self.history), everyones, sampling, arrays)
 
-        def write() -> None:
-            finished = not in_epoch and self._is_finished
-            Contents(self.fits, epoch, finished, learner_state(learn), everyones, sampling, arrays).write(self.path)
+    def _write(self, contents: Contents | None) -> bool:
+        if contents is None:
+            return False
+        if spoiled := sorted(not_finite(self.learn) - self.may_be_infinite):
+            if not self.has_diverged:
+                warnings.warn(
+                    f"Training has diverged: {spoiled[0]} is not finite. So nothing is saved, and {self.path} stays "
+                    "as it was. To go on from it with a lower learning rate, pass `may_differ='lr'` to Checkpoint.",
+                    stacklevel=2,
+                )
+            self.has_diverged = True
+            return False
+        unsaved = {name: array for members in self.saving.unsaved.values() for name, array in members.items()}
+        contents.write(self.path, unsaved, None if self.replaced in self.saving.unsaved else self.replaced)
+        self.saving.unsaved.clear()
+        self.replaced = None
+        return True
 
-        ranks.together(lambda: None if ranks.rank else write())
-
-    @property
-    def _batch_size(self) -> Any:
-        return getattr(self.loaders[0], "bs", None) or getattr(self.loaders[0], "batch_size", None)
+    def _save(self, in_epoch: bool = False) -> bool:
+        "Says whether the file was written."
+        contents = self._contents(in_epoch)
+        return bool(self.ranks.share(lambda: self._write(contents))[0])
 
     def _load(self, saved: Contents) -> None:
         learn, ranks, what = self.learn, self.ranks, f"The checkpoint {self.path}"
         mine = saved.ranks[ranks.rank] if ranks.rank < len(saved.ranks) else None
         if (place := (mine or saved.ranks[0])["pass"]) is not None:
-            then, now = (saved.epoch, len(saved.ranks), place["bs"]), (learn.epoch, ranks.world, self._batch_size)
+            then = saved.epoch, len(saved.ranks), place["bs"]
+            now = learn.epoch, ranks.world, batch_size_of(self.loaders[0])
             if then != now:
                 form = "epoch {}, on {} rank(s) with batches of {}"
                 raise ValueError(
@@ -306,7 +371,7 @@ class ResumableFit:
             ranks.together(lambda: adapter.run.load(saved.sampling, saved.arrays, what))
             adapter.run.shared.loaded = False  # No `start_epoch` has to match it
         self.saved = None
-        set_learner_state(learn, saved.learner, self.kept_hypers)
+        set_learner_state(learn, saved.learner, self.history, self.differing)
         self._warm_up_loaders(saved.epoch)
         if mine is not None and place is not None:
             set_random_state(learn, self.loaders, place["random_at_start"])

@@ -18,6 +18,7 @@ from fastai.losses import CrossEntropyLossFlat
 from torch import Tensor, nn
 
 from fastai_dynsample.data.batches import tensors_in
+from fastai_dynsample.data.divisors import Divisor
 
 # %% ../../nbs/training/row_losses.ipynb #5098b8c6
 IGNORED = -100
@@ -61,12 +62,16 @@ class Recipe:
         each = self.loss_func(logits.reshape(len(target), -1), target.reshape(len(target), -1).float())
         return each.sum(1), each.new_full(each.shape[:1], each.shape[1])
 
+    @property
+    def divisor(self) -> Divisor | None:
+        "What torch's mean divides by, if the labels decide that."
+        return Divisor(self.loss_func.func.weight) if isinstance(self.loss_func, CrossEntropyLossFlat) else None
+
     def class_weights(self, inputs: Inputs) -> Tensor | None:
-        "The sum of each row's, if there are any. torch's mean divides by that."
-        if not isinstance(self.loss_func, CrossEntropyLossFlat) or (weight := self.loss_func.func.weight) is None:
+        "The sum of each row's, if there are any."
+        if (divisor := self.divisor) is None or divisor.weights is None:
             return None
-        target = self.target(inputs).to(weight.device).long()
-        return cast(Tensor, (weight[target.clamp(min=0)] * (target != IGNORED)).reshape(len(target), -1).sum(1))
+        return divisor.of_rows(self.target(inputs).to(divisor.weights.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +131,7 @@ def totals(values: Tensor, like: Tensor) -> Tensor:
     return torch.stack([part.sum() for part in values.chunk(like.numel())]).reshape(like.shape)
 
 
-def _are_the_inputs(inputs: Inputs) -> bool:
+def are_the_inputs(inputs: Inputs) -> bool:
     "Are the labels a copy of the tokens, as for a model that predicts the next?"
     labels, tokens = inputs.get("labels"), inputs.get("input_ids")
     if not (isinstance(labels, Tensor) and isinstance(tokens, Tensor) and labels.shape == tokens.shape):
@@ -134,40 +139,50 @@ def _are_the_inputs(inputs: Inputs) -> bool:
     return bool(((labels == tokens) | (labels == IGNORED)).all())
 
 
+_EXACT, _IN_HALF = 1e-4, 0.03  # The share by which a recipe may miss a loss in single precision, and in half
 _WAITING = 64  # Batches are compared in runs, since small operations cost less with a warm cache
 
 
 class Watch:
     "Finds the recipe of one loss, and adds up on the device how far the later batches miss it."
 
-    def __init__(self, is_half: bool, world: int) -> None:
+    def __init__(self, autocast: torch.dtype | None, world: int) -> None:
         "With a `world`, the loss may be that many times a mean: the Trainer undoes the devices' mean of gradients."
-        self.is_half, self.factors = is_half, {1, world}
+        self.autocast, self.factors, self.tolerance = autocast, {1, world}, _EXACT
+        self.mean_over: str | None = None  # 'terms' and their class weights, or 'rows'. None for a sum
         self.recipe: Recipe | None = None
-        self.waiting: list[tuple[Any, ...]] = []  # Arguments of `_miss`
+        self.waiting: list[tuple[Any, ...]] = []  # Arguments of `_misses`
         self.sums: Tensor | None = None  # Of the misses, and of the losses
 
-    @property
-    def _tolerance(self) -> float:
-        return 0.03 if self.is_half else 1e-4
+    def _allow_for_rounding(self, loss: Tensor, logits: Any) -> None:
+        "Autocast computes a loss in single precision, so a small term of the user's is not taken for its rounding."
+        was_cast_up = self.autocast is not None and torch.equal(loss.to(self.autocast).float(), loss.float())
+        if was_cast_up or any(part.dtype in (torch.float16, torch.bfloat16) for part in tensors_in([loss, logits])):
+            self.tolerance = _IN_HALF
+        elif self.autocast is not None and not loss.is_cpu:  # There, cross-entropy may round each term first
+            self.tolerance = max(_EXACT, torch.finfo(self.autocast).eps / 2)
 
-    def _miss(self, loss: Tensor, sums: Tensor, counts: Tensor, weights: Tensor | None, items: Any) -> Tensor:
-        "The least for a sum, or a mean over the terms, the rows, the class weights or the `items` of a whole update."
-        total, sizes = totals(sums, loss), (counts, torch.ones_like(sums), weights)
+    def _misses(self, loss: Tensor, sums: Tensor, counts: Tensor, weights: Tensor | None, items: Any) -> Tensor:
+        "Of a sum, and of a mean over the rows, the terms, any class weights and the `items` of a whole update."
+        total, sizes = totals(sums, loss), (torch.ones_like(sums), counts, weights)
         made = [total, *(total / totals(size, loss) for size in sizes if size is not None)]
         made += [] if items is None else [total / (items.flatten()[0] if isinstance(items, Tensor) else items)]
         options = torch.stack([value * factor for value in made for factor in self.factors])
-        return (options - loss).abs().reshape(len(options), -1).sum(1).nan_to_num(torch.inf, torch.inf).min()
+        misses = (options - loss).abs().reshape(len(made), len(self.factors), -1).sum(2)
+        return misses.nan_to_num(torch.inf, torch.inf).amin(1)
 
     @torch.no_grad()
     def find(self, loss: Tensor, recipes: list[Recipe], outputs: Any, inputs: Inputs, items: Any) -> Recipe | None:
-        self.is_half |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors_in([loss, logits_of(outputs)]))
+        self._allow_for_rounding(loss, logits_of(outputs))
         misses = {
-            r: float(self._miss(loss, *r.terms(outputs, inputs), r.class_weights(inputs), items)) for r in recipes
+            r: self._misses(loss, *r.terms(outputs, inputs), r.class_weights(inputs), items).cpu() for r in recipes
         }
-        near = [recipe for recipe in recipes if misses[recipe] < self._tolerance * float(loss.abs().sum())]
-        shifts = _are_the_inputs(inputs)
-        self.recipe = min(near, key=lambda r: (r.shifts != shifts, not r.smooths, misses[r]), default=None)
+        limit, shifts = self.tolerance * float(loss.abs().sum()), are_the_inputs(inputs)
+        near = [recipe for recipe in recipes if misses[recipe].min() < limit]
+        self.recipe = min(near, key=lambda r: (r.shifts != shifts, not r.smooths, float(misses[r].min())), default=None)
+        if self.recipe is not None:
+            _, over_rows, *over_terms = (misses[self.recipe] < limit).tolist()
+            self.mean_over = "terms" if any(over_terms) else "rows" if over_rows else None
         return self.recipe
 
     def add(self, loss: Tensor, sums: Tensor, counts: Tensor, inputs: Inputs, items: Any) -> None:
@@ -179,11 +194,11 @@ class Watch:
 
     def _compare(self) -> None:
         if self.waiting:
-            pairs = torch.stack([torch.stack([self._miss(*b), b[0].float().abs().sum()]) for b in self.waiting])
+            pairs = torch.stack([torch.stack([self._misses(*b).min(), b[0].float().abs().sum()]) for b in self.waiting])
             sums = torch.where(pairs.isfinite().all(1, keepdim=True), pairs, 0).sum(0)
             self.sums, self.waiting = sums if self.sums is None else self.sums + sums, []
 
     def has_strayed(self) -> bool:
         self._compare()
         missed, whole = (0, 0) if self.sums is None else self.sums.tolist()
-        return missed > self._tolerance * whole
+        return missed > self.tolerance * whole

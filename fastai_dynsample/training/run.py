@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -89,14 +89,11 @@ class Epoch:
         parts = () if plan is None else (plan.idx, plan.starts, plan.counts, plan.widths)
         return checksum([self.draft.epoch, self.draft.stats.epochs, *parts])
 
-    def weights(self, rows: Rows, power: int = 1) -> Array | None:
-        "The loss weights of `rows`, or None if all are 1. The gradient divides by the batch's size to this `power`."
+    def weights(self, rows: Rows, gain: Array | None) -> Array | None:
+        "The policies' loss weights of `rows`, times `gain`. None if all are 1."
         weights = None if self.draft.weights is None else self.draft.weights[rows.idx]
-        if rows.gain is None:
+        if gain is None:
             return weights
-        gain = rows.gain
-        if power != 1:
-            gain = np.power(gain, np.float32(power), out=np.zeros_like(gain), where=gain > 0)
         return gain.copy() if weights is None else weights * gain
 
 
@@ -163,8 +160,13 @@ class Run:
     @property
     def has_own_weights(self) -> bool:
         "May the fit have loss weights that do more than cancel padding?"
-        weighs = any(has_hook(policy, *_WEIGHING) for policy in self.policies)
-        return weighs or (self.plan is not None and self.plan.equal_weights)
+        return any(has_hook(policy, *_WEIGHING) for policy in self.policies)
+
+    def learn_loss(self, loss: LossFacts) -> None:
+        "Take note of what the first batch has shown of the loss."
+        if loss != self.planner.loss or loss.pulls is not self.planner.loss.pulls:
+            assert self.epoch is not None
+            self.planner.learn_loss(loss, self.epoch.draft)
 
     # Ranks
 
@@ -376,16 +378,20 @@ class Run:
         "Has anything been recorded in the epoch under way?"
         return bool(self._ledger) or self.error is not None
 
-    def _read_ledger(self) -> Columns:
+    def _read_ledger(self, before: int | None = None) -> Columns:
         if self.error is not None:
             raise self.error
-        return self._ledger.read()
+        return self._ledger.read(before)
 
     # Saving
 
-    def state(self, all_ranks: bool) -> tuple[dict[str, Any], dict[str, Array]]:
-        "The state at the epoch's start and, after a step, what has happened since. `all_ranks` makes it a collective."
-        if self.epoch is None or not self.step:
+    def state(self, all_ranks: bool, step: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The state at the epoch's start and what has happened since, up to `step` if that is given.
+
+        `all_ranks` makes it a collective.
+        """
+        step = self.step if step is None else step
+        if self.epoch is None or not step:
             return snapshot(self.policies)
         if all_ranks:
             self.share_edits()
@@ -394,13 +400,19 @@ class Run:
         for place, policy in enumerate(self.policies):
             changed = changed_since(self.epoch.start_states[id(policy)], policy)
             changes[str(place)] = {name: pack_state(policy, name, value, arrays) for name, value in changed.items()}
-        ledgers = (
-            dict(enumerate(self.ranks.share(self._read_ledger)))
-            if all_ranks
-            else {self.ranks.rank: self._read_ledger()}
-        )
-        progress = {"step": self.step, "plan": self.epoch.checksum, "world": self.ranks.world}
+        read = partial(self._read_ledger, step)
+        ledgers = dict(enumerate(self.ranks.share(read))) if all_ranks else {self.ranks.rank: read()}
+        progress = {"step": step, "plan": self.epoch.checksum, "world": self.ranks.world}
         return header | {"progress": progress | {"changes": changes, "ledgers": pack(ledgers, arrays)}}, arrays
+
+    def plan_again(self) -> None:
+        "For a copy or a pickle, whose epochs know the policies by the `id` that they had."
+        was_under_way, step, ledger = self.epoch is not None, self.step, self._ledger
+        self.epoch = self._ahead = None
+        self.planner.reintroduce()
+        if was_under_way:
+            self.begin_epoch()
+            self.step, self._ledger = step, ledger
 
     def load(self, header: Any, arrays: dict[str, Array], what: str, may_restart: bool = False) -> None:
         "Go on from what `state` gave, or with `may_restart` at least from its epoch. An error changes nothing."

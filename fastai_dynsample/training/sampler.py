@@ -88,7 +88,8 @@ class _Batches(Iterator[list[int]]):
         if (current := self.current) is None:
             current = self.current = self.start()
         done, place = divmod(self.asked, len(self.ranks))
-        self.asked, current.requests = self.asked + 1, done + 1
+        self.asked += 1
+        self.passes.note_requests(current, done + 1)
         self.passes.meet(current)
         if done >= len(current):
             raise StopIteration
@@ -152,9 +153,10 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
         self._shard = shard
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_planner" not in state:
+            return super().__setstate__(state)
         self.__dict__.update(state)
-        if "_planner" in state:
-            upgrade_sampler(self, self._set_up)
+        upgrade_sampler(self, self._set_up)
 
     @property
     def _ranks_served(self) -> range:

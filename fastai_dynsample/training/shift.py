@@ -77,17 +77,23 @@ class Shifter:
         self.is_needed, self.may_normalise = is_needed, may_normalise
         self.normalises: bool | None = None  # Known from the first batch
 
-    def __call__(self, pred: Any, shift: Shift | None, choose: Callable[[Any], Any] | None = None) -> Any:
-        "`pred` as the training loss should see it. `choose` picks its logits."
-        if not self.is_needed:
-            return pred
-        output = logits_in(pred, choose)
+    @staticmethod
+    def logits_of(pred: Any, choose: Callable[[Any], Any] | None = None) -> Tensor:
+        "The part of `pred` that is to be shifted."
+        output: Tensor = logits_in(pred, choose)
         is_part = any(part is output for part in tensors_in(pred))
         if not is_part or output.ndim not in (1, 2):
             got = f"shape {tuple(output.shape)}." if is_part else f"type {type(pred).__name__}. {NAME_THE_LOGITS}"
             raise ValueError(
                 f"AdjustLogits and `shift_logits` need a row of logits a sample, but the model's output has {got}"
             )
+        return output
+
+    def __call__(self, pred: Any, shift: Shift | None, choose: Callable[[Any], Any] | None = None) -> Any:
+        "`pred` as the training loss should see it. `choose` picks its logits."
+        if not self.is_needed:
+            return pred
+        output = self.logits_of(pred, choose)
         if is_first := self.normalises is None:
             self.normalises = self.may_normalise and _holds_log_probabilities(output)
         if shift is None:  # A copy shows whether the loss would see a shift

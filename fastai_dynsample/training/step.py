@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.data.batches import Axes, are_batch_first, tensors_in
+from fastai_dynsample.data.collate import is_reordering
 from fastai_dynsample.data.loss import (
     MADE_IN_THE_MODEL,
     NoSampleLoss,
@@ -108,14 +108,11 @@ class BatchReporter:
 
 def check_order(loaded: Any, learn: Any) -> None:
     "Refuse a batch whose targets a callback has put in another order than they were `loaded` in."
-    now = learn.yb[-1] if len(learn.yb) else None
-    if isinstance(now, Tensor) and isinstance(loaded, Tensor) and now.shape == loaded.shape and now.ndim:
-        before, after = ([row.tobytes() for row in as_array(part).reshape(len(part), -1)] for part in (loaded, now))
-        if before != after and sorted(before) == sorted(after):
-            raise ValueError(
-                "A callback has reordered the batch, so its rows cannot be traced to samples. Order them with a "
-                "policy's `arrange`."
-            )
+    if is_reordering(loaded, learn.yb[-1] if len(learn.yb) else None):
+        raise ValueError(
+            "A callback has reordered the batch, so its rows cannot be traced to samples. Order them with a policy's "
+            "`arrange`."
+        )
 
 
 def _check_size(learn: Any, bs: int, axes: int | None) -> None:

@@ -47,20 +47,24 @@ def gated(pred: Any) -> tuple[Any, list[Edge | None]]:
     return mapped(pred, copied), gates
 
 
-def weigh(parts: list[Tensor], gates: list[Edge | None], axes: Axes, weights: Array) -> None:
+def weigh(parts: list[Tensor], gates: list[Edge | None], axes: Axes, weights: Array | Tensor) -> None:
     "Scale the gradient through each row of `parts` by its weight."
     for part, gate, axis in zip(parts, gates, axes):
         if gate is not None and axis is not None:
-            gate[0].register_prehook(partial(_scaled, sent(torch.from_numpy(weights), part.device), axis))
+            gate[0].register_prehook(partial(_scaled, sent(torch.as_tensor(weights), part.device), axis))
 
 
-def _warn_of_second_pass(passes: Iterator[int], parameter: Tensor) -> None:
+_BY_THE_CALLBACK = (
+    "Have the callback multiply each row's loss by `learn.sample_weight`, and then give it `weighs_samples = True`. "
+    "Give it that too if it trains on other data."
+)
+
+
+def _refuse_second_pass(passes: Iterator[int], parameter: Tensor) -> None:
     if next(passes) == 1:
-        warnings.warn(
-            "A callback runs a second backward pass in a step, as SAM and adversarial training do. The samples' "
-            "weights reach only the first. To weight the second, the callback can find the batch's samples in "
-            "`learn.sample_idx`.",
-            stacklevel=2,
+        raise ValueError(
+            "A callback runs a second backward pass in a step, as SAM and adversarial training do, and the samples' "
+            f"weights would reach only the first. {_BY_THE_CALLBACK}"
         )
 
 
@@ -69,6 +73,10 @@ class Weigher:
 
     def __init__(self, learn: Any) -> None:
         self.learn, self.is_strict = learn, True
+        stated = (vars(cb).get("weighs_samples", getattr(type(cb), "weighs_samples", False)) for cb in learn.cbs)
+        self.has_weighing_callback = any(stated)  # Does one see to the weights of what it adds?
+        self.has_zeros = False  # Has the fit's first epoch a weight of 0?
+        self.rnn_gates: list[Edge | None] = []  # Of this batch, on what RNNRegularizer reads
         self.is_due = True  # Is the next batch to be examined, whatever its form?
         self.known_axes: dict[Any, Axes] = {}  # For each form that the output has had
         self.passed: dict[Any, bool] = {}  # Forms of the step that are fine, and whether `loss_func` has side terms
@@ -76,19 +84,28 @@ class Weigher:
         self.final_check: Callable[[], None] | None = None  # And when callbacks have had their say on that
         self.watch: Any = None  # The handle of a hook that counts the examined batch's backward passes
 
-    def begin(self, weights: Array, examine: Callable[[], Examination]) -> None:
+    def begin(self, weights: Array | Tensor, examine: Callable[[], Examination]) -> None:
         "Call it when the model has run."
         parts = tensors_in(self.learn.pred)
         form = tuple((part.ndim, part.requires_grad) for part in parts)
         axes = self._axes_for(form, parts, len(weights))
         examination = examine() if axes is None or (self.is_due and form in self.known_axes) else None
         self.learn.pred, gates = gated(self.learn.pred)
+        self._weigh_rnn_outputs(weights)
         if examination is not None and (axes is not None or examination.is_plain):
             axes = examination.axes = axes or examination.axes
         if axes is not None:
             weigh(parts, gates, axes, weights)
         if examination is not None:  # A trial must wait for the loss, which may read what the model has left behind
             self.pending = partial(self._examine, examination, form, gates, weights if axes is None else None)
+
+    def _weigh_rnn_outputs(self, weights: Array | Tensor) -> None:
+        "fastai takes them out of `learn.pred`, and its RNNRegularizer adds a penalty on them."
+        if (rnn := vars(self.learn).get("rnn")) is None or not is_a(rnn, "RNNCallback"):
+            return
+        parts = tensors_in((rnn.raw_out, rnn.out))
+        (rnn.raw_out, rnn.out), self.rnn_gates = gated((rnn.raw_out, rnn.out))
+        weigh(parts, self.rnn_gates, [0 if part.shape[:1] == (len(weights),) else None for part in parts], weights)
 
     def _axes_for(self, form: Any, parts: list[Tensor], bs: int) -> Axes | None:
         "Those that are known for an output like this."
@@ -99,6 +116,7 @@ class Weigher:
 
     def forget_batch(self) -> None:
         self.pending = self.final_check = None
+        self.rnn_gates = []
         if self.watch is not None:
             self.watch = self.watch.remove()
 
@@ -112,7 +130,9 @@ class Weigher:
             self.final_check = None
             check()
 
-    def _examine(self, examination: Examination, form: Any, gates: list[Edge | None], weights: Array | None) -> None:
+    def _examine(
+        self, examination: Examination, form: Any, gates: list[Edge | None], weights: Array | Tensor | None
+    ) -> None:
         "Check the loss, and apply any `weights` that have waited for the axes."
         axes = self.known_axes[form] = examination.axes
         rows = [gate for gate, axis in zip(gates, axes) if gate is not None and axis is not None]
@@ -131,40 +151,44 @@ class Weigher:
                 self._object("uses a value that the model has worked out for the whole batch, such as its own `loss`")
             trials = examination.loss_trials if paths.parameters else []
             self.passed[step] = not trials or bool(trials[0].beside_the_output)
-            self._warn_of_layers(paths)
+            self._refuse_layers(paths)
         if weights is not None:
             weigh(examination.parts, gates, axes, weights)
         self.is_due = False
         self.final_check = partial(self._check_callbacks, paths, self.passed[step], examination.bs)
 
-    def _warn_of_layers(self, paths: Paths) -> None:
-        names = {id(parameter): name for name, parameter in self.learn.model.named_parameters()}
-        if self.is_strict and (found := [names[id(p)] for p in paths.combined_with_the_output() if id(p) in names]):
-            warnings.warn(
-                f"`loss_func` applies the model's `{found[0]}` to its output, so the samples' weights do not reach "
-                "that parameter. Apply it inside the model, and return logits or a loss for each row.",
-                stacklevel=2,
-            )
+    def _refuse_layers(self, paths: Paths) -> None:
+        "Refuse a loss that trains parameters itself. A single number may follow all rows, unless some have weight 0."
+        if not self.is_strict:
+            return
+        trained = {id(parameter) for group in self.learn.opt.param_lists for parameter in group}
+        names = {id(parameter): f"`{name}`" for name, parameter in self.learn.model.named_parameters()}
+        for parameter in (*paths.combined_with_the_output(), *(paths.own_numbers() if self.has_zeros else ())):
+            if id(parameter) in trained:
+                raise ValueError(
+                    f"`loss_func` applies {names.get(id(parameter), 'a parameter')} to the model's output, so the "
+                    "samples' weights would not reach that parameter. Apply it inside the model, and return logits "
+                    "or a loss for each row."
+                )
 
     def _check_callbacks(self, examined: Paths, has_side_terms: bool, bs: int) -> None:
         "A callback may have replaced the loss or added to it, and may yet run a backward pass of its own."
-        paths = Paths.of(self.learn.loss_grad, examined.gates, examined.model_end)
+        paths = Paths.of(self.learn.loss_grad, [*examined.gates, *filter(None, self.rnn_gates)], examined.model_end)
         if paths.parameters and not paths.entered:
             self._object("does not come from `learn.pred`")
-        if not self.is_strict or any(is_a(cb, "RNNRegularizer") for cb in self.learn.cbs):
+        if not self.is_strict or self.has_weighing_callback:
             return
         added = (
             paths.beside_the_output() - (examined.around if has_side_terms else set()) if paths.parameters else set()
         )
         if added & paths.in_model or seem_to_hold_rows(added, bs):
-            warnings.warn(
-                "A callback adds a term to the loss that does not come from `learn.pred`, so the samples' weights do "
-                "not reach it. To weight it, leave what it uses in the model's output, and add it in `loss_func`.",
-                stacklevel=2,
+            raise ValueError(
+                "A callback adds a term to the loss that does not come from `learn.pred`, so the samples' weights "
+                f"would not reach it. {_BY_THE_CALLBACK}"
             )
         nearest: list[Any] = parameters_below(paths.entered)[:1]
         for parameter in nearest:
-            self.watch = parameter.register_post_accumulate_grad_hook(partial(_warn_of_second_pass, count()))
+            self.watch = parameter.register_post_accumulate_grad_hook(partial(_refuse_second_pass, count()))
 
     def _object(self, problem: str) -> None:
         if self.is_strict:

@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 from fastai.losses import LabelSmoothingCrossEntropy, MSELossFlat
 from fastai.tabular.all import Categorify, CategoryBlock, FillMissing, Normalize, TabularPandas
-from support import fit, make_dls, make_learner, tensors
+from support import fit, make_dls, make_learner
 from torch.utils.data import Subset, TensorDataset
 
 import fastai_dynsample as dyn
@@ -132,7 +132,7 @@ def test_a_column_of_zeros_and_ones_beside_the_target_is_no_tag():
 def test_whole_floats_are_classes_under_a_cross_entropy_and_else_named():
     column = pd.read_csv(io.StringIO("y,k\n" + "".join(f"{i},1\n" for i in [*IDS, ""]))).dropna().y
     for options in {}, {"per_class": 5}:
-        with pytest.warns(UserWarning, match=r"30 whole numbers as floats.*astype\(int\)"):
+        with pytest.raises(ValueError, match=r"30 whole numbers as floats.*astype\(int\)"):
             planned(dyn.BalanceClasses(labels=column, **options))
     learn = make_learner(make_dls(labels=IDS.astype(np.float32)), LabelSmoothingCrossEntropy(), out=32)
     assert set(np.bincount(IDS[fit(dyn.BalanceClasses(), 1, learn).rows(0)])[2:]) == {6}
@@ -173,16 +173,16 @@ def test_a_rare_cell_of_two_columns_is_named_but_a_rare_class_is_not():
     assert len(planned(dyn.BalanceClasses("under", labels=np.arange(1000) < 16), 1000)) == 2
 
 
-def test_bins_that_are_numbers_as_text_are_named():
-    with pytest.warns(UserWarning, match="'19' trains before '2'"):
-        planned(dyn.BatchByBin(IDS.astype(str)))
-    planned(dyn.BatchByBin(IDS.astype(str), shuffle_bins=True))
+def test_bins_that_are_numbers_as_text_go_by_their_size():
+    assert planned(dyn.BatchByBin(IDS.astype(str))) == planned(dyn.BatchByBin(IDS))
 
 
-def test_a_shuffled_index_is_read_by_position_with_a_warning():
+def test_a_shuffled_index_is_refused_unless_both_readings_agree():
     shuffled = pd.Series(IDS).sample(frac=1, random_state=0)
-    with pytest.warns(UserWarning, match="sort_index"):
-        assert planned(dyn.WeightSamples(shuffled)) == planned(dyn.WeightSamples(shuffled.to_numpy()))
+    for values in shuffled, shuffled.to_frame():
+        with pytest.raises(ValueError, match="to_numpy.*sort_index"):
+            planned(dyn.WeightSamples(values))
+    assert planned(dyn.WeightSamples(shuffled * 0 + 2)) == planned(dyn.WeightSamples(np.full(len(IDS), 2)))
 
 
 @pytest.mark.parametrize(
@@ -200,12 +200,6 @@ def test_a_shuffled_index_is_read_by_position_with_a_warning():
 def test_what_is_no_number_is_named(values, message):
     with pytest.raises(TypeError, match=message):
         planned(dyn.WeightSamples(values), 3)
-
-
-def test_class_weights_beside_bins_are_named():
-    learn = make_learner(loss_func=torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3])))
-    with pytest.warns(UserWarning, match="its weight cancels out"):
-        fit(dyn.BatchByBin(tensors()[1]), 1, learn)
 
 
 @pytest.mark.parametrize("mode", ["under", "both", "over"])

@@ -37,10 +37,16 @@ def test_detection_targets_ask_for_labels():
 def test_items_with_several_parts_that_could_be_the_label():
     site = torch.arange(100) % 4
     for data in TensorDataset(X, Y, site), list(zip(X, Y.tolist(), site.tolist())):
-        with pytest.warns(UserWarning, match="several parts that could be its label"):
+        with pytest.raises(ValueError, match="several parts that could be its label"):
             drawn(data, dyn.BalanceClasses())
         assert Y[drawn(data, dyn.BalanceClasses(labels=lambda item: item[1]))].sum() == 50
     assert Y[drawn(TensorDataset(X, X, Y), dyn.BalanceClasses())].sum() == 50
+
+
+def test_an_index_after_the_target_is_not_taken_for_the_label():
+    for target in Y, Y.float(), torch.stack([Y, 1 - Y], 1).float():
+        with pytest.raises(ValueError, match="several parts that could be its label"):
+            drawn(TensorDataset(X, target, torch.arange(100)), dyn.BalanceClasses())
 
 
 def test_a_plain_loop_checks_targets_against_its_first_batch():
@@ -50,7 +56,7 @@ def test_a_plain_loop_checks_targets_against_its_first_batch():
 
     loader = dyn.PlanLoader(Renumbered(X, Y), 32, dyn.BalanceClasses())
     idx, x, y = next(iter(loader))
-    with pytest.warns(UserWarning, match="`.targets` are not the classes"):
+    with pytest.raises(ValueError, match="`.targets` are not the classes"):
         loader.update(idx, yb=y)
 
 

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support import POLICIES, Items, N, fit, make_datasets_dls, make_dls, make_l
 from torch.utils import data as tud
 
 from fastai_dynsample import BalanceClasses, IndexedDL, SampleByLoss, TrackSamples
+from fastai_dynsample.data.source import borrowed_rng, generator_states, set_generator_states
 
 DATA = tud.TensorDataset(*tensors())
 
@@ -200,3 +203,27 @@ def test_targets_that_number_the_rows_are_no_reordering():
         DATA, 8, collate_fn=lambda items: (torch.stack([x for x, _ in items]), torch.arange(len(items)))
     )
     assert IndexedDL(dl, [[5, 2, 9]]).one_batch()[1][:, 0].tolist() == [5, 2, 9]
+
+
+def test_an_after_batch_that_reorders_the_rows_is_refused():
+    data = tud.TensorDataset(torch.arange(16.0), torch.arange(16))
+    with pytest.raises(ValueError, match="`after_batch` reorders the rows"):
+        next(iter(IndexedDL(DataLoader(data, bs=8, after_batch=lambda batch: tuple(part.flip(0) for part in batch)))))
+
+
+@pytest.mark.parametrize("has_drawn", [False, True])
+def test_an_accelerators_generator_is_set_back_only_if_it_has_moved(has_drawn, monkeypatch):
+    state, calls = torch.zeros(8, dtype=torch.uint8), []
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: state.clone())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda saved, device: calls.append(saved.tolist()))
+    with borrowed_rng(torch.device("cuda")):
+        state += has_drawn
+    assert calls == [[0] * 8] * has_drawn
+
+
+def test_generator_states_that_pinning_has_made_lists_are_set():
+    states = generator_states()
+    want = random.random(), np.random.random()
+    version, words, gauss = states["python"]
+    set_generator_states(states | {"python": [version, list(words), gauss], "numpy": list(states["numpy"])})
+    assert (random.random(), np.random.random()) == want

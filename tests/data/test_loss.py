@@ -201,3 +201,20 @@ def test_measuring_a_random_loss_does_not_change_the_run():
         return learn.final_record[0]
 
     assert final_loss([TrackSamples()]) == final_loss([])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("kind", ["one logit", "column of labels"])
+def test_a_loss_that_squeezes_has_a_value_for_each_sample(kind, reduction):
+    pred, y = torch.randn(6, 1 if kind == "one logit" else 3), torch.arange(6) % 2
+
+    def each(pred, y, reduction="none"):
+        if kind == "one logit":
+            return F.binary_cross_entropy_with_logits(pred.squeeze(), y.float(), reduction=reduction)
+        return F.cross_entropy(pred, y.squeeze(), reduction=reduction)
+
+    y = y if kind == "one logit" else y[:, None]
+    wrapper = UnreducedLoss(lambda pred, y: each(pred, y, reduction))
+    for rows in slice(6), slice(2, 5):
+        wrapper(pred[rows], y[rows])
+        torch.testing.assert_close(wrapper.losses, each(pred, y)[rows])

@@ -101,15 +101,19 @@ def test_an_array_of_the_whole_source_is_mapped_through_the_split():
         assert plans(dataset, BalanceClasses(labels=NAMES)) == plans(dataset, BalanceClasses())
 
 
-def test_a_table_maps_a_whole_source_array_by_its_index_and_says_so():
+def test_a_shuffled_table_takes_a_whole_source_array_only_if_a_column_confirms_it():
     df, splits = frame(), RandomSplitter(0.25, seed=0)(range(n))
     dls = TabularPandas(df, [], [], ["row", "w"], "name", splits=splits).dataloaders(8)
     learn = make_learner(dls)
     learn.model = type("Model", (torch.nn.Linear,), {"forward": lambda self, _, x: torch.nn.Linear.forward(self, x)})(
         2, 3
     )
-    with pytest.warns(UserWarning, match="reset_index"):
-        learn.fit(1, cbs=(balance := BalanceClasses(labels=NAMES)))
+    other = np.random.default_rng(0).random(n)
+    with pytest.raises(ValueError, match=r"pd.Series\(values, index=df.index\)"):
+        learn.fit(1, cbs=WeightSamples(other))
+    for weights in pd.Series(other, index=df.index), df.w.to_numpy(), np.ones(n):
+        learn.fit(1, cbs=WeightSamples(weights))
+    learn.fit(1, cbs=(balance := BalanceClasses(labels=NAMES)))
     counts = balance.stats.to_df().groupby("label").seen.sum()
     assert np.ptp(counts) <= 1 and len(counts) == 3
 

@@ -16,7 +16,7 @@ from fastai.learner import Learner, load_learner
 from fastai.metrics import accuracy
 from fastai.tabular.all import CategoryBlock, TabularDataLoaders, tabular_learner
 from sklearn.linear_model import LogisticRegression
-from support import N, Net, fit, make_datasets_dls, make_dls, make_learner, quiet, tensors
+from support import N, Net, fit, make_datasets_dls, make_learner, quiet, tensors
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -69,8 +69,8 @@ RARE = (Y == 2).float()
 
 @pytest.mark.parametrize("y, outputs, loss_func, shift", [
     (Y, 3, losses.CrossEntropyLossFlat(), SHIFT),
-    (Y, 3, losses.LabelSmoothingCrossEntropy(), SHIFT),
-    (Y, 3, nn.CrossEntropyLoss(label_smoothing=0.1), SHIFT),
+    (Y, 3, losses.LabelSmoothingCrossEntropy(), np.log(2.7 * NATURAL + 0.1)),
+    (Y, 3, nn.CrossEntropyLoss(label_smoothing=0.1), np.log(2.7 * NATURAL + 0.1)),
     (Y, 3, losses.FocalLossFlat(), SHIFT),
     (Y, 3, dyn.UnreducedLoss(lambda pred, y: F.cross_entropy(pred, y)), SHIFT),
     (Y, 5, nn.CrossEntropyLoss(), F.pad(SHIFT, (0, 2))),
@@ -81,8 +81,8 @@ RARE = (Y == 2).float()
     (RARE[:, None], 1, nn.BCEWithLogitsLoss(), np.log(12 / 84)),
     (RARE * 0.8, 1, losses.BCEWithLogitsLossFlat(), np.log(1 / 9)),
     (RARE.long(), 2, nn.CrossEntropyLoss(), np.log([84 / 48, 12 / 48])),
-    (TAGS, 3, losses.BCEWithLogitsLossFlat(), np.log([1, 1 / 2, 1 / 11])),
-    (F.one_hot(Y).float(), 3, losses.BCEWithLogitsLossFlat(), log_odds(NATURAL)),
+    (TAGS, 3, losses.BCEWithLogitsLossFlat(), np.log([1, 1 / 2, 1 / 11]) / 2),
+    (F.one_hot(Y).float(), 3, losses.BCEWithLogitsLossFlat(), log_odds(NATURAL) / 2),
 ])  # fmt: skip
 def test_the_loss_and_the_gradient_are_those_written_by_hand(y, outputs, loss_func, shift):
     compare = Compare(lambda pred, y: loss_func(pred + torch.as_tensor(shift).float(), y))
@@ -200,7 +200,7 @@ def test_what_is_absent_counts_as_half_a_visit_or_is_not_shifted():
     )
     np.testing.assert_allclose(shift_of(AdjustLogits(), y=2 * RARE.long()), [np.log(84 / 48), 0, np.log(12 / 48)], 1e-6)
     always_and_never = torch.stack([torch.ones(N), RARE, torch.zeros(N)], 1)
-    np.testing.assert_allclose(shift_of(AdjustLogits(), y=always_and_never), [0, np.log(12 / 84), 0], 1e-6)
+    np.testing.assert_allclose(shift_of(AdjustLogits(), y=always_and_never), [0, np.log(12 / 84) / 2, 0], 1e-6)
     assert not shift_of(AdjustLogits(), dyn.WeightSamples(np.zeros(N))).any()
 
 
@@ -268,7 +268,9 @@ def test_a_plain_loop_asks_what_one_hot_rows_mean():
     with pytest.raises(ValueError, match="multi_label"):
         shift_of(AdjustLogits(), y=F.one_hot(Y))
     np.testing.assert_allclose(shift_of(AdjustLogits(multi_label=False), y=F.one_hot(Y)), SHIFT, 1e-6)
-    np.testing.assert_allclose(shift_of(AdjustLogits(multi_label=True), y=F.one_hot(Y)), log_odds(NATURAL), 1e-6)
+    np.testing.assert_allclose(
+        shift_of(AdjustLogits(multi_label=True, strength=1), y=F.one_hot(Y)), log_odds(NATURAL), 1e-6
+    )
 
 
 @pytest.mark.parametrize("kwargs, message", [
@@ -289,13 +291,13 @@ def test_bad_arguments(kwargs, message):
         fit(AdjustLogits(**kwargs), 1)
 
 
-@pytest.mark.parametrize("loss_func, message", [
-    (losses.CrossEntropyLossFlat(weight=torch.tensor([1.0, 2, 3])), "does not undo"),
-    (losses.LabelSmoothingCrossEntropyFlat(), "Label smoothing of 0.1"),
-])  # fmt: skip
-def test_a_loss_that_spoils_the_prior_warns(loss_func, message):
-    with pytest.warns(UserWarning, match=message):
-        make_learner(make_dls(labels=np.repeat([0, 1, 2], [90, 4, 2])), loss_func).fit(1, cbs=AdjustLogits())
+def test_a_loss_of_the_users_may_take_labels_from_1():
+    def loss(pred, y):
+        return F.cross_entropy(pred, y - 1)
+
+    compare = Compare(lambda pred, y: loss(pred + SHIFT, y))
+    make_learner(dls_for(Y + 1), loss).fit(1, cbs=[AdjustLogits(labels=Y), compare])
+    assert compare.count == 12
 
 
 @pytest.mark.parametrize("y, expected", [
@@ -303,13 +305,15 @@ def test_a_loss_that_spoils_the_prior_warns(loss_func, message):
     (TAGS * 0.9, log_odds(0.9 * TAGS.mean(0).numpy())),
 ])  # fmt: skip
 def test_multi_label_says_that_each_output_has_a_sigmoid(y, expected):
-    np.testing.assert_allclose(shift_of(AdjustLogits(multi_label=True), y=y, outputs=len(expected)), expected, 1e-5)
+    np.testing.assert_allclose(
+        shift_of(AdjustLogits(multi_label=True, strength=1), y=y, outputs=len(expected)), expected, 1e-5
+    )
 
 
 def test_logits_of_tags_that_look_like_log_probabilities_are_only_shifted():
     next(iter(loader := dyn.PlanLoader(TensorDataset(X, TAGS), 8, AdjustLogits())))
     logits = torch.full((8, 3), 1 / 3).log()
-    np.testing.assert_allclose((loader.adjust(logits) - logits)[0], np.log([1, 1 / 2, 1 / 11]), atol=1e-6)
+    np.testing.assert_allclose((loader.adjust(logits) - logits)[0], np.log([1, 1 / 2, 1 / 11]) / 2, atol=1e-6)
 
 
 class Renumbered(torch.utils.data.Dataset):
@@ -335,19 +339,31 @@ def test_labels_that_are_numbered_unlike_the_outputs_are_caught(data, labels, lo
         learn.fit(2, cbs=AdjustLogits(labels=labels, start=0.5))
     assert learn.train_iter == 0
     idx, _, y = next(iter(loader := dyn.PlanLoader(data, 32, AdjustLogits(labels=labels), seed=0)))
-    with pytest.warns(UserWarning, match="wrong outputs"):  # A plain loop's loss may renumber its targets
+    with pytest.raises(ValueError, match="wrong outputs"):
         loader.update(idx, yb=y)
 
 
-def test_true_probabilities_are_not_promised_inside_strata():
-    with pytest.warns(UserWarning, match="balanced by more than their class"):
-        shift_of(BalanceClasses(within=np.arange(N) % 2), AdjustLogits("natural"))
-    with warnings.catch_warnings(action="error"):
-        shift_of(BalanceClasses(), AdjustLogits("natural"))
+def test_true_probabilities_are_refused_where_one_shift_cannot_give_them():
+    alike, unlike = np.arange(N) % 2, (np.arange(N) % 2 == 0) & (np.arange(N) % 72 < 40)
+    for balance in (
+        BalanceClasses(within=unlike),
+        BalanceClasses(labels=unlike),
+        BalanceClasses(labels=np.c_[unlike, Y]),
+    ):
+        with pytest.raises(ValueError, match="balanced by more than their class"):
+            shift_of(balance, AdjustLogits("natural"))
+    want = shift_of(BalanceClasses(), AdjustLogits("natural"))
+    np.testing.assert_allclose(shift_of(BalanceClasses(within=alike), AdjustLogits("natural")), want, atol=1e-6)
+    source = np.arange(N) % 4 == 0  # Each has the same class shares
+    assert (
+        abs(
+            shift_of(BalanceClasses(labels=source), AdjustLogits("natural", labels=np.arange(N) // 48), outputs=2)
+        ).max()
+        < 0.1
+    )
 
 
-def test_a_row_in_a_small_batch_of_whole_groups_counts_for_more():
-    """Each group fills a batch, so each has the same pull, whatever its size."""
+def test_a_row_in_a_small_batch_of_whole_groups_counts_as_any_other():
     groups = np.repeat(np.arange(13), [6] * 4 + [8] * 9)
     shift = shift_of(dyn.KeepTogether(groups), AdjustLogits(), y=torch.tensor(groups < 4).long(), outputs=2)
-    np.testing.assert_allclose(shift, np.log([18 / 13, 8 / 13]), 1e-5)
+    np.testing.assert_allclose(shift, np.log([1.5, 0.5]), 1e-5)

@@ -39,7 +39,7 @@ def test_leftovers(kwargs, sizes):
 
 
 def test_dropping_a_whole_bin_warns():
-    with pytest.warns(UserWarning, match="1 bins .* never train"):
+    with pytest.warns(UserWarning, match="1 bins do not train"):
         fit(BatchByBin(sizes=[5, 91], last="drop"), 1)
 
 

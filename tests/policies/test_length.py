@@ -153,7 +153,7 @@ def test_a_sum_under_accumulation_gives_every_sample_one_part_too():
 
 def test_a_loss_that_is_neither_a_mean_nor_a_sum_is_asked_to_say():
     def loss(pred, y):
-        return F.cross_entropy(pred, y) * len(y) ** 0.5
+        return F.cross_entropy(pred, y) * len(y) ** 0.8
 
     with pytest.warns(UserWarning, match="set `loss_func.reduction`"):
         fit(BatchByLength(LENGTHS, max_tokens=80), 1, make_learner(loss_func=loss))
@@ -163,22 +163,11 @@ def test_a_loss_that_is_neither_a_mean_nor_a_sum_is_asked_to_say():
         fit(BatchByLength(LENGTHS, max_tokens=80), 1, make_learner(loss_func=loss))
 
 
-def test_class_weights_that_would_cancel_get_a_warning():
-    with pytest.warns(UserWarning, match="WeightSamples"):
-        fit(BatchByLength(LENGTHS), 1, make_learner(loss_func=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))))
-
-
 def test_the_short_last_batch_favours_no_length():
     lengths = np.arange(1, 164)
     sampler = PlanSampler(163, 16, BatchByLength(lengths), seed=0)
     leftovers = np.concatenate([min(sampler, key=len) for _ in range(200)])
     assert len(leftovers) == 3 * 200 and lengths[leftovers].mean() == pytest.approx(lengths.mean(), rel=0.12)
-
-
-def test_a_loop_that_ignores_the_weights_is_told():
-    loader = PlanLoader(DATA, 8, BatchByLength(LENGTHS, max_tokens=60))
-    with pytest.warns(UserWarning, match="`weights`"):
-        list(loader), list(loader)
 
 
 def padded(items):

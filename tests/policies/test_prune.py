@@ -4,6 +4,7 @@ import torch
 from fastai.callback.all import Callback, ProgressCallback
 from support import N, Spy, fit, make_dls, make_learner, parameters
 
+import fastai_dynsample as dyn
 from fastai_dynsample import PruneSamples, SamplePolicy
 
 
@@ -90,8 +91,14 @@ def test_bad_arguments_fail_by_the_first_batch(kwargs):
     learn.fit(1)
 
 
-def test_a_condition_that_an_unmeasured_loss_would_silence_warns(recwarn):
-    fit(PruneSamples(lambda s: s.loss < np.nanmedian(s.loss)), 1, n=100, drop_last=True)
-    assert not [w for w in recwarn if "NaN" in str(w.message)]
-    with pytest.warns(UserWarning, match="picks nothing while any loss is NaN"):
-        fit(PruneSamples(lambda s: s.loss < np.median(s.loss)), 1, n=100, drop_last=True)
+@pytest.mark.parametrize(
+    "others", [list, lambda: [dyn.BalanceClasses("under", seed=0)], lambda: [dyn.EpochSize(40, seed=0)]]
+)
+def test_a_condition_that_an_unmeasured_loss_would_silence_sees_the_measured_ones(others):
+    def pruned(when):
+        fit([prune := PruneSamples(when), *others()], 1, n=100, drop_last=True)
+        return prune.pruned.tolist()
+
+    assert pruned(lambda s: s.loss < np.median(s.loss)) == pruned(lambda s: s.loss < np.nanmedian(s.loss)) != []
+    with pytest.raises(ValueError, match="picks nothing while any loss is NaN"):
+        pruned(lambda s: (s.loss < np.median(s.loss)) & np.ones(100, bool))

@@ -13,7 +13,7 @@ from fastai_dynsample import BalanceClasses, EpochSize, KeepTogether, PlanSample
 COMPANY = {
     "alone": list,
     "under": lambda: [BalanceClasses("under")],
-    "over, within": lambda: [BalanceClasses("over", within=GROUPS % 2), dyn.AdjustLogits("natural")],
+    "over, within": lambda: [BalanceClasses("over", within=GROUPS % 2), dyn.AdjustLogits()],
     "prune": lambda: [PruneSamples(lambda stats: stats.loss < 0.03, recheck_every=2)],
     "easy": lambda: [SkipEasy(0.5)],
     "by loss, size": lambda: [dyn.SampleByLoss(), EpochSize(50)],
@@ -149,9 +149,9 @@ def test_a_name_typed_in_two_ways_is_pointed_out(make, typed):
         PlanSampler(6, 4, make(["Al", "Al", "Zoë", "Zoë", typed, typed]))
 
 
-def test_names_that_single_precision_has_merged_warn():
+def test_names_that_single_precision_has_merged_are_refused():
     ids = 20240000.0 + np.arange(8)
-    with pytest.warns(UserWarning, match="20240000.*may have merged"):
+    with pytest.raises(ValueError, match="20240000.*may have merged"):
         PlanSampler(8, 4, KeepTogether(ids.astype(np.float32)))
     with warnings.catch_warnings(action="error"):
         PlanSampler(8, 4, KeepTogether(ids))

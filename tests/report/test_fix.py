@@ -154,7 +154,6 @@ def test_a_processed_table_comes_back_as_it_was(files):
     df.loc[[3, 5], "weight"], df.loc[4, "code"] = np.nan, np.nan
     (dls, issues), want = table(df), df.drop(5)
     want.loc[[0, 10], "kind"] = "eel"
-    pd.testing.assert_frame_equal(fix_labels(dls, issues, accept=[0, 2], drop=[1]), want, check_dtype=False)
     pd.testing.assert_frame_equal(fix_labels(dls, issues, accept=[0, 2], drop=[1], df=df), want, check_exact=True)
 
 
@@ -162,7 +161,7 @@ def test_what_the_loaders_lost_is_named_and_df_keeps_it(files):
     df = source(files).astype({"code": int})
     df.loc[df.index[5], "code"] = 77  # Only in a validation row
     dls, issues = table(df)
-    with pytest.warns(UserWarning, match=r"no value in \['code'\].*`df=`"):
+    with pytest.raises(ValueError, match="processed copy.*`df=`"):
         fix_labels(dls, issues)
     pd.testing.assert_frame_equal(fix_labels(dls, issues, df=df), df)
     block = fv.DataBlock(
@@ -171,8 +170,8 @@ def test_what_the_loaders_lost_is_named_and_df_keeps_it(files):
         splitter=lambda rows: (list(range(10)), list(range(40, 50))),
     )
     issues = audit(dls := block.dataloaders(df, bs=5, num_workers=0), 3)
-    with pytest.warns(UserWarning, match="30 rows of the source are in no split"):
-        assert len(fix_labels(dls, issues)) == 20
+    with pytest.raises(ValueError, match="30 rows of your DataFrame.*`df=`"):
+        fix_labels(dls, issues)
     pd.testing.assert_frame_equal(fix_labels(dls, issues, drop=[4], df=df), df.drop(df.index[4]))
 
 

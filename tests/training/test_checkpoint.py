@@ -97,7 +97,7 @@ def test_a_finished_run_is_loaded_and_says_so(capsys):
 def test_the_file_goes_under_the_learners_path_and_holds_no_pickle(monkeypatch):
     script(learn=make_learner(path="project"))
     with np.load("project/run", allow_pickle=False) as file:
-        assert all(file[name].dtype != object for name in file) and json.loads(file["header"].tobytes())["version"] == 1
+        assert all(file[name].dtype != object for name in file) and json.loads(file["header"].tobytes())["version"] == 2
     for name in "load", "loads", "Unpickler":
         monkeypatch.setattr(pickle, name, None)
     script(learn=make_learner(path="project"))
@@ -145,7 +145,7 @@ def wider():
     (lambda: rewrite(**{"packed/0": np.array([print], object)}), {}, "not a checkpoint"),
     (lambda: torch.save({}, "run"), {}, "not a checkpoint"),
     (save_sampling_there, {}, "not a checkpoint"),
-    (lambda: rewrite({"version": 2}), {}, "version 2"),
+    (lambda: rewrite({"version": 3}), {}, "version 3"),
     (None, {"learn": lambda: make_learner(make_dls(seed=7), norm=True)}, "other data"),
     (None, {"learn": lambda: make_learner(make_dls(n=104), norm=True)}, "other data"),
     (None, {"learn": wider}, "another model"),
@@ -187,14 +187,15 @@ def test_a_bad_every(every):
 
 def test_state_from_an_epochs_end_suits_another_batch_size():
     interrupted(lambda cut: make_learner().fit(2, cbs=[dyn.SkipEasy(), Checkpoint("run"), cut]), 8)
-    make_learner(make_dls(bs=4)).fit(2, cbs=[policy := dyn.SkipEasy(), Checkpoint("run"), count := Cut()])
+    make_learner(make_dls(bs=4)).fit(
+        2, cbs=[policy := dyn.SkipEasy(), Checkpoint("run", may_differ="bs"), count := Cut()]
+    )
     assert count.count == 12 and policy.stats.seen.sum() == 96
 
 
-def test_other_rates_warn_and_apply_to_what_is_left():
+def test_other_rates_that_may_differ_apply_to_what_is_left():
     interrupted(lambda cut: make_learner().fit(2, 0.1, 0.1, cbs=[Checkpoint("run"), cut]), 15)
-    with pytest.warns(UserWarning, match="another lr and wd"):
-        (learn := make_learner()).fit(2, 0.001, 0.0, cbs=Checkpoint("run"))
+    (learn := make_learner()).fit(2, 0.001, 0.0, cbs=Checkpoint("run", may_differ=["lr", "wd"]))
     assert learn.recorder.lrs == [0.1] * 12 + [0.001] * 12 and learn.opt.hypers[0]["wd"] == 0
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from functools import partial, partialmethod, wraps
 
 import numpy as np
 import pandas as pd
@@ -114,19 +115,35 @@ def test_nothing_but_training_updates_state():
     assert len(policy.updates) == 3 and fresh.updates == []
 
 
-def test_methods_that_a_subclass_already_had_are_not_taken_for_hooks():
+def test_a_method_with_a_hooks_name_must_have_its_arguments():
     class Old(dyn.SamplePolicy):
         def setup(self):
             raise AssertionError
 
-        update = reset = observe = setup
+        update = reset = observe = update_state = setup
 
-        def update_state(self):
-            raise AssertionError
-
-    with pytest.warns(UserWarning, match="`Old.update_state` has the name of a SamplePolicy hook, but it takes other"):
-        fit(policy := Old(), 2)
+    with pytest.raises(TypeError, match=r"`Old.update_state` has the name of a SamplePolicy hook.*must take \(ctx\)"):
+        fit(Old(), 2)
+    del Old.update_state
+    fit(policy := Old(), 2)
     assert policy.stats.epochs == 2
+
+
+@pytest.mark.parametrize("name", ["draw_samples", "arrange"])
+@pytest.mark.parametrize(
+    "wrap", [staticmethod, classmethod, partial, partialmethod, lambda f: wraps(f)(lambda *args: f(*args))]
+)
+def test_a_hook_is_called_however_it_is_written(name, wrap):
+    def hook(*args):
+        return args[-1].pool[:8] if name == "draw_samples" else [args[-1].pool[:8]]
+
+    assert sorted(fit(type("Mine", (dyn.SamplePolicy,), {name: wrap(hook)})(), 1).rows(0)) == list(range(8))
+
+
+def test_a_hook_that_is_set_on_one_policy_is_refused():
+    (policy := dyn.SamplePolicy()).select = lambda ctx: ctx.allowed
+    with pytest.raises(TypeError, match="Make it a method"):
+        fit(policy, 1)
 
 
 def test_values_of_a_table_come_by_idx_in_every_form():
@@ -334,7 +351,7 @@ def test_two_sizes_are_refused():
         fit([Size(30), Size(200)], 1)
 
 
-def test_a_misspelt_hook_warns_and_a_helper_does_not():
+def test_a_misspelt_hook_is_refused_and_a_helper_is_not():
     class Typo(dyn.SamplePolicy):
         def loss_weights(self, ctx): ...
 
@@ -343,11 +360,10 @@ def test_a_misspelt_hook_warns_and_a_helper_does_not():
         def select(self, ctx):
             return self.rates(ctx)
 
-    with pytest.warns(UserWarning, match="Typo") as told:
+    with pytest.raises(TypeError, match="`Typo.loss_weights` is not a hook.*Did you mean `loss_weight`"):
         dyn.PlanLoader(DATA, 8, Typo())
-    assert [str(warning.message) for warning in told] == [
-        "`Typo.loss_weights` is not a hook, so it is not called. Did you mean `loss_weight`?"
-    ]
+    del Typo.loss_weights
+    dyn.PlanLoader(DATA, 8, Typo())
 
 
 def test_the_drawn_samples_are_not_guessed_under_a_weighted_loader():

@@ -125,7 +125,7 @@ def test_a_module_that_never_calls_update_may_still_balance():
     make, lengths = CHANGING["grows"]
     fit = fit_with(dyn.PlanLoader(SKEWED, 8, policy := make(), n_epoch=4), Silent(Fit(new_model())), max_epochs=4)
     assert list(map(len, fit.epochs)) == lengths and policy.stats.seen.sum() == 8 * sum(lengths)
-    with pytest.raises(RuntimeError, match=r"train_dataloader\.update"):
+    with pytest.raises(RuntimeError, match="no `update`"):
         fit_with(dyn.PlanLoader(SKEWED, 8, dyn.SampleByLoss()), Silent(Fit(new_model())))
 
 

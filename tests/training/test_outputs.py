@@ -249,7 +249,7 @@ class OwnLoss(Callback):
 
 
 @pytest.mark.parametrize("order", [0, 70])
-def test_a_callback_that_replaces_the_loss_is_refused_and_one_that_adds_to_it_is_named(order):
+def test_a_callback_that_replaces_the_loss_or_adds_to_it_is_refused(order):
     def fit(adds):
         learn = learner(Model(BYPASSES["tuple"][0]), lambda p, y: F.cross_entropy(p, y), cbs=[OwnLoss(order, adds)])
         learn.fit(1, cbs=[track := dyn.TrackSamples(), dyn.WeightSamples(WEIGHTS)])
@@ -257,8 +257,8 @@ def test_a_callback_that_replaces_the_loss_is_refused_and_one_that_adds_to_it_is
 
     with pytest.raises(ValueError, match="does not come from `learn.pred`"):
         fit(adds=False)
-    with pytest.warns(UserWarning, match="A callback adds a term"):
-        assert len(set(fit(adds=True).stats.loss)) == N
+    with pytest.raises(ValueError, match="A callback adds a term"):
+        fit(adds=True)
 
 
 def decay(model):
@@ -336,11 +336,10 @@ def test_the_check_and_the_measuring_leave_no_trace(hidden):
     torch.testing.assert_close(run([dyn.TrackSamples(), dyn.WeightSamples(np.ones(N))]), run([]), rtol=0, atol=0)
 
 
-def test_a_model_that_runs_on_full_batches_only_is_taken_to_be_batch_first():
+def test_a_model_that_runs_on_full_batches_only_is_refused_if_two_axes_could_be_the_batch():
     learn = learner(Model(lambda m, s, z, a: z + torch.zeros(B, B)), F.cross_entropy)
-    with pytest.warns(UserWarning, match="use another batch size"):
+    with pytest.raises(ValueError, match="Use another batch size"):
         learn.fit(1, LR, cbs=dyn.WeightSamples(WEIGHTS))
-    torch.testing.assert_close(flat(learn.model), oracle(Model(lambda m, s, z, a: z), ce)[0])
 
 
 def test_a_first_batch_of_one_row_does_not_decide_the_axis():
@@ -522,19 +521,23 @@ def again(cb):
         ({"before_step": lambda cb: (cb.opt.zero_grad(), again(cb).backward())}, "second backward pass"),
     ],
 )
-def test_a_callbacks_second_pass_is_named(events, message):
+def test_a_callbacks_second_pass_is_refused(events, message):
     learn = learner(Model(lambda m, s, z, a: z), F.cross_entropy, bs=3, cbs=[Callback(**events)])
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         learn.fit(1, cbs=dyn.WeightSamples(WEIGHTS))
     assert not any(parameter._post_accumulate_grad_hooks for parameter in learn.model.parameters())
 
 
-def test_a_head_inside_the_loss_is_named_and_a_temperature_is_not():
+def test_a_head_inside_the_loss_is_refused_and_a_temperature_only_beside_weights_of_0():
     model = Model(lambda m, s, z, a: z)
-    with pytest.warns(UserWarning, match="applies the model's `aux.weight`"):
+    with pytest.raises(ValueError, match="applies `aux.weight`"):
         learner(model, lambda z, y: F.cross_entropy(z @ F.normalize(model.aux.weight).T, y)).fit(1, cbs=dyn.SkipEasy())
     model.temperature = nn.Parameter(torch.ones(1))
     learner(model, lambda z, y: F.cross_entropy(z / model.temperature, y)).fit(1, cbs=dyn.SkipEasy())
+    with pytest.raises(ValueError, match="applies `temperature`"):
+        learner(model, lambda z, y: F.cross_entropy(z / model.temperature, y)).fit(
+            1, cbs=dyn.WeightSamples(np.arange(N))
+        )
 
 
 @pytest.mark.parametrize("bs", [2, 3])

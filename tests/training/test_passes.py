@@ -4,6 +4,7 @@ import multiprocessing
 import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -165,9 +166,9 @@ def test_a_look_through_a_thread_spends_nothing(adapter, sign):
 @plain_loops
 def test_where_it_cannot_know_it_says_what_to_call(adapter):
     planner, loader = balanced(adapter)
-    first = indices(through_a_thread(loader))
-    with pytest.warns(UserWarning, match=r"Call `set_epoch\(epoch\)`"):
-        assert indices(through_a_thread(loader)) == first
+    assert indices(through_a_thread(loader))
+    with ThreadPoolExecutor() as thread, pytest.raises(RuntimeError, match=r"Call `set_epoch\(epoch\)`"):
+        thread.submit(list, loader).result()
 
 
 class ReadsLosses(dyn.SamplePolicy):

@@ -16,6 +16,7 @@ DATA = TensorDataset(*tensors())
 
 def report(sampler, idx, x, y):
     """Report results that depend on the sample alone."""
+    sampler.adjust(x[:, 1:4])
     sampler.update(idx, F.cross_entropy(x[:, 1:4], y, reduction="none"), pred=x[:, 1:4], yb=y)
 
 

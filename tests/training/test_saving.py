@@ -147,7 +147,7 @@ def fixture_sampler(load):
 def fixture_epoch(sampler):
     for idx in map(torch.tensor, sampler):
         pred = torch.nn.functional.one_hot(idx % 3, 3) * torch.where(idx % 10 == 0, -6, 4 + idx / 20)[:, None]
-        sampler.update(idx, torch.nn.functional.cross_entropy(pred, idx % 3, reduction="none"), pred=pred, yb=idx % 3)
+        sampler.loss(idx, torch.nn.functional.cross_entropy(pred, idx % 3, reduction="none"), pred=pred, yb=idx % 3)
 
 
 def test_the_version_1_fixture_loads_whole():

@@ -228,7 +228,7 @@ def test_a_change_by_hand_after_len_is_not_lost():
     assert [len(list(sampler)) for _ in range(2)] == [6, 24]
 
 
-def test_a_helper_with_a_hooks_name_that_planning_calls_stays_a_helper():
+def test_a_helper_with_a_hooks_name_that_planning_calls_is_refused():
     class Old(dyn.SamplePolicy):
         turn = 0
 
@@ -239,8 +239,8 @@ def test_a_helper_with_a_hooks_name_that_planning_calls_stays_a_helper():
             self.update_state(ctx)
             return np.arange(N) < 16 * self.turn
 
-    with pytest.warns(UserWarning, match="taken for a helper"):
-        assert fit(Old(), 3).lengths == [2, 4, 6]
+    with pytest.raises(TypeError, match="would run twice"):
+        fit(Old(), 3)
 
 
 def test_mid_epoch_state_that_does_not_fit_is_refused_by_a_loader_and_restarted_by_a_sampler():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from adapters import LR, TRAINERS, Fit, each_loss, new_model, train
 from hugging_face import TASKS, weights_of
 from launch import run_scenarios
-from support import KEEP_THE_EPOCH, POLICIES, stats_of, tensors
+from support import ARRANGE, KEEP_THE_EPOCH, POLICIES, stats_of, tensors
 from torch.utils.data import TensorDataset
 from trainers import CHANGING, SKEWED, falling
 
@@ -72,7 +72,7 @@ def scenarios():
             make = partial(tracked, policies, len(data))
             options = {"data": data, "shuffle": not keeps, "accumulate": 2}
             yield f"{adapter} {name}", partial(trained, adapter, make, 3, **options)
-            evens_out = adapter == "Trainer" and name != "tokens"
+            evens_out = adapter == "Trainer" and name not in ARRANGE
             yield f"plain {adapter} {name}", partial(plain, make, evens_out=evens_out, **options)
         for name in "grows", "shrinks":
             fit = partial(trained, adapter, lambda name=name: [CHANGING[name][0]()], data=SKEWED, schedule=falling)
