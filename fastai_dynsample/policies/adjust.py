@@ -103,7 +103,8 @@ class AdjustLogits(SamplePolicy):
         self,
         prior: str | Mapping[Any, float] = "even",  # 'even', 'natural' (as in the training set), or {class: share}
         *,
-        strength: float | None = None,  # From the training set's shares (0) to `prior` (1). See the default below
+        strength: float
+        | None = None,  # From the training set's shares (0) to `prior` (1). None is 1, or 0.5 for even tags
         labels: Any = None,  # A column name, an array or a function of the item. By default, the dataset's targets
         multi_label: bool | None = None,  # True for a sigmoid on each output, False for a softmax. None detects it
         seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`

@@ -30,8 +30,7 @@ class Checkpoint(Resumer):
         fname: str | os.PathLike[str],  # The file, relative to `learn.path` unless absolute
         every: int | None = None,  # Also save after every so many training batches. None saves only after each epoch
         *,
-        may_differ: str
-        | Iterable[str] = (),  # Settings that need not be the saved ones, such as 'lr' or ['bs', 'loss']
+        may_differ: str | Iterable[str] = (),  # Settings that need not be the saved ones, as 'lr' or ['bs', 'loss']
     ) -> None:
         self.fname, self.every = Path(fname), None if every is None else whole("every", every)
         groups = [may_differ] if isinstance(may_differ, str) else may_differ
