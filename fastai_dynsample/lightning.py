@@ -11,6 +11,8 @@ import sys
 import warnings
 from typing import Any
 
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+
 from fastai_dynsample.training.loop import join_ranks, passes_of
 from fastai_dynsample.training.pace import paced
 from fastai_dynsample.training.passes import Passes
@@ -29,6 +31,12 @@ except ModuleNotFoundError as error:
 # %% ../nbs/lightning.ipynb #53f0bc81
 _FORMAT = 1  # Of the callback's part of a checkpoint
 _OLDEST = 2, 6  # Of Lightning
+
+
+def _only_updates_batchnorm(trainer: Any) -> bool:
+    "Is this the extra epoch that weight averaging adds?"
+    averagers = (callback for callback in trainer.callbacks if isinstance(callback, StochasticWeightAveraging))
+    return any(trainer.current_epoch == averager.swa_end + 1 for averager in averagers)
 
 
 def _refuse_flags(trainer: Any, module: Any) -> None:
@@ -234,13 +242,13 @@ class Sampling(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         passes = self._passes
         if outputs and passes.latest is not None and not self._has_checked_calls:
-            passes.require_calls(passes.latest, trains=True)
+            passes.require_calls(passes.latest)
             self._has_checked_calls = True
         assert self._schedules is not None
         self._schedules.follow(batch_idx + 1)
         passes.trained, self._validated = batch_idx + 1, False
         if passes.trained == self._length:
-            if trainer.current_epoch >= (self._epochs or 0) > 0:  # StochasticWeightAveraging is only updating BatchNorm
+            if _only_updates_batchnorm(trainer):
                 passes.run.forget_epoch()
             self._end()
             self._is_closing = True

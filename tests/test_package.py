@@ -87,7 +87,7 @@ def test_the_benchmarks_run_and_resume(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--quick", "--out", "results"])
     assert "SkipEasy" in output()
     results = {path: path.read_text() for path in Path("results").glob("*.jsonl")}
-    assert len(results) == 6 and output() == ""
+    assert len(results) == 7 and output() == ""
     assert results == {path: path.read_text() for path in results}
 
 

@@ -287,6 +287,11 @@ class Catalog:
         hint = " A column name or a Series lines up by itself." if isinstance(self.items, pd.DataFrame) else ""
         raise ValueError(f"`{name}` has {length} values, but it needs {accepted}.{hint}")
 
+    def labels_read(self, idx: Array) -> Array | None:
+        "The class numbers of these samples, if a policy has had the targets read."
+        used = self.__dict__.get("targets")
+        return None if used is None or used.values.dtype.kind not in "iu" else np.asarray(used.values[idx])
+
     def belies_labels(self, idx: Array, target: Any) -> bool:
         "Does a batch show other classes than the labels that were read from an attribute, such as `.targets`?"
         used = self.__dict__.get("targets")

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/pulls.ipynb #8a529e9c
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.batches import bare, plain
 from fastai_dynsample.data.devices import sent
 from fastai_dynsample.data.loss_facts import LossFacts
@@ -80,28 +81,30 @@ def with_pulls(facts: LossFacts, loss_of: LossOf, logits: Tensor, target: Tensor
     return replace(facts, smoothing=smoothing, has_class_weights=has_weights, pulls=(own, spread))
 
 
-def with_losses(facts: LossFacts, candidates: list[Tensor], target: Any, losses: Tensor) -> LossFacts:
-    "For a loop that has not shown its loss function: what the `losses` of one of these logits show of it."
+def with_losses(facts: LossFacts, candidates: list[Tensor], target: Any, losses: Tensor) -> LossFacts | None:
+    "What the `losses` of one of these logits show of a loss function. None if the batch is too plain to tell."
     rows = len(losses)
-    if not isinstance(target, Tensor) or target.numel() != rows or candidates[0].numel() % rows:
+    if not isinstance(target, Tensor | np.ndarray) or math.prod(target.shape) != rows or candidates[0].numel() % rows:
         return facts
-    labels, given, has_weights = bare(target).cpu().reshape(rows), losses.cpu().double().numpy(), False
+    labels, given, has_weights = as_array(target).reshape(rows), losses.cpu().double().numpy(), False
     for logits in candidates:
         logits = plain(bare(logits)).cpu().double().reshape(rows, -1)
         log_p = (F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits).log_softmax(1).numpy()
-        kept = np.flatnonzero(np.isin(labels.numpy(), range(log_p.shape[1])) & np.isfinite(given))
-        classes = labels.long().numpy()[kept]
+        kept = np.flatnonzero(np.isin(labels, range(log_p.shape[1])) & np.isfinite(given))
+        classes = labels[kept].astype(np.int64)
         terms = -np.stack([log_p[kept, classes], log_p[kept].mean(1)], 1)
         if len(kept) < 3 or not (np.isfinite(terms).all() and terms.all()):
             return facts
+        if not np.ptp(classes) or np.allclose(terms[:, 0], terms[:, 1], _CLOSE):
+            return None
         ratios = given[kept] / terms[:, 0]
         if np.allclose(ratios, ratios[0], _CLOSE):
             return facts
         by_class = np.bincount(classes, ratios)[classes] / np.bincount(classes)[classes]
-        if len(np.unique(classes)) < len(kept) and np.allclose(ratios, by_class, _CLOSE):
-            has_weights = True
-            continue
+        is_by_class = len(np.unique(classes)) < len(kept) and np.allclose(ratios, by_class, _CLOSE)
         mix = np.linalg.lstsq(terms, given[kept], rcond=None)[0]
-        if mix.min() > 0 and np.allclose(terms @ mix, given[kept], _CLOSE / 10):
+        is_mix = mix.min() > 0 and np.allclose(terms @ mix, given[kept], _CLOSE / 10)
+        if is_mix and (not is_by_class or abs(mix.sum() - 1) < _CLOSE):  # Both fit if all rows have the same logits
             return replace(facts, smoothing=float(mix[1] / mix.sum()))
+        has_weights |= is_by_class
     return replace(facts, has_class_weights=has_weights)

@@ -220,6 +220,14 @@ def stored_targets(dataset: Any) -> Targets | None:
     return found if found is None or positions is None else replace(found, values=found.values[positions])
 
 
+def last_parts(dataset: Any, idx: Array, otherwise: Any) -> Any:
+    "The targets of a few items, if those are (input, target) pairs."
+    with borrowed_rng():
+        items = [dataset[i] for i in idx.tolist()]
+    are_pairs = all(isinstance(item, tuple | list) and len(item) > 1 for item in items)
+    return column([as_cell(_label(item[-1])) for item in items]) if are_pairs else otherwise
+
+
 def loaded_targets(dataset: Any, pool: Array) -> Targets:
     "The last part of each item in `pool`, by loading them all."
     found: dict[int, Any] = {}

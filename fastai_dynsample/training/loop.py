@@ -10,7 +10,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -25,9 +25,11 @@ from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.data.batches import bare, take_rows
 from fastai_dynsample.data.catalog import OTHER_LABELS, Catalog
-from fastai_dynsample.data.devices import RowWeights, as_losses, sent
+from fastai_dynsample.data.devices import FirstWeights, RowWeights, as_losses, sent
+from fastai_dynsample.data.loss_graph import torch_loss_in
 from fastai_dynsample.data.pulls import with_losses, with_pulls
 from fastai_dynsample.data.source import callers
+from fastai_dynsample.data.targets import last_parts
 from fastai_dynsample.training.binding import refuse_repeats
 from fastai_dynsample.training.hooks import Policy, has_hook, measures_rows, wish_for_losses
 from fastai_dynsample.training.pace import Forecast
@@ -76,6 +78,7 @@ def _check_shape(losses: Tensor, bs: int) -> None:
         )
 
 # %% ../../nbs/training/loop.ipynb #d4a35c1d
+_MOST_LOOKS = 32  # A batch of one class does not show class weights
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -92,12 +95,19 @@ def _not_compiled(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def _lightning_is_training() -> bool:
-    "Is the nearest of Lightning's loops the one that trains?"
-    names = (frame.f_globals.get("__name__", "") for frame in callers())
-    loops = (name for name in names if name.startswith(("lightning.pytorch.loops", "pytorch_lightning.loops")))
-    kinds = (name.rpartition(".")[2] for name in loops if name.endswith("_loop"))
-    return next(kinds, None) in ("fit_loop", "training_epoch_loop")
+def _callers_in(*modules: str) -> Iterator[Any]:
+    "The objects of those modules whose methods are under way, the nearest first."
+    frames = (frame for frame in callers() if frame.f_globals.get("__name__", "").startswith(modules))
+    return (frame.f_locals["self"] for frame in frames if "self" in frame.f_locals)
+
+
+def _lightning_measures_once() -> bool:
+    "Is the nearest of Lightning's loops one that trains, and takes every epoch to be as long as the first?"
+    loops = _callers_in("lightning.pytorch.loops", "pytorch_lightning.loops")
+    loop = next((loop for loop in loops if type(loop).__name__.endswith("Loop")), None)
+    if type(loop).__name__ not in ("_FitLoop", "_TrainingEpochLoop") or loop is None:
+        return False
+    return bool(loop.trainer.reload_dataloaders_every_n_epochs != 1 and loop.trainer.max_epochs != 1)
 
 
 class PlainLoop:
@@ -109,8 +119,9 @@ class PlainLoop:
     _device: Any = None  # Where `weights` go, if not to the device of `idx`
     _is_followed = False  # By Lightning's `Sampling` callback
     _first_length: int | None = None  # Of an epoch under Lightning without that
-    _knows_loss = False  # Has `adjust` or `update` shown what the loss teaches?
-    _adjusted: Tensor | None = None  # The logits that `adjust` gave, until then
+    _undo_trial: ExitStack | None = None  # Inside `trial`
+    _looks_at_loss = _MOST_LOOKS  # The batches that may yet be used to find out what the loss teaches
+    _adjusted: Tensor | None = None  # The logits that `adjust` gave for such a batch
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -158,14 +169,16 @@ class PlainLoop:
                 "`Accelerator()`. Under Lightning, make it in `train_dataloader`."
             )
         current = self._passes.start(reader)
-        if not self._is_followed and _lightning_is_training():
-            self._require_one_length(current.plan.steps)
+        if not self._is_followed and _lightning_measures_once():
+            self._require_one_length(current)
         return current
 
-    def _require_one_length(self, length: int) -> None:
-        "By itself, Lightning takes every epoch to be as long as the first."
+    def _require_one_length(self, current: Pass) -> None:
+        "A policy that draws, but has left the first epoch alone, is waiting for losses."
+        length = current.plan.steps
         if self._first_length is None:
-            may_change = any(has_hook(policy, "select", "draw_samples") for policy in self._run.policies)
+            hooks = ("select",) if current.epoch.draft.by_rate else ("select", "draw_samples")
+            may_change = any(has_hook(policy, *hooks) for policy in self._run.policies)
             self._first_length = -1 if may_change or len(set(Forecast(self._run.planner).lengths)) > 1 else length
         if length != self._first_length:
             raise RuntimeError(
@@ -200,6 +213,10 @@ class PlainLoop:
 
     def set_epoch(self, epoch: int) -> None:
         "Say which epoch comes next. The one before ends with the batches taken so far. Call it on all ranks, or none."
+        if self._undo_trial is not None:  # Accelerate's loader counts the epochs by itself
+            for owner in _callers_in("accelerate.data_loader"):
+                if hasattr(owner, "iteration"):
+                    self._undo_trial.callback(setattr, owner, "iteration", owner.iteration)
         self._passes.set_epoch(whole("epoch", epoch, 0))
 
     @_not_compiled
@@ -239,11 +256,12 @@ class PlainLoop:
     @_not_compiled
     def weights(self, idx: Any) -> Tensor:
         "A loss weight for each row of the batch `idx`. Train on `(losses * weights).mean()`."
+        kind = RowWeights if self._passes.has_weighed else FirstWeights
         if (weights := self._weights(idx)) is None:
             weights = torch.from_numpy(np.ones(len(idx), np.float32))
         if self._device is not None or (isinstance(idx, Tensor) and not idx.is_cpu):
             weights = sent(weights, self._device or idx.device)
-        return weights.as_subclass(RowWeights)
+        return weights.as_subclass(kind)
 
     @_not_compiled
     def adjust(
@@ -253,31 +271,40 @@ class PlainLoop:
     ) -> Tensor:
         "`logits` as `AdjustLogits`, or another policy's `shift_logits`, shifts them. Compute the loss from these."
         run, draft = self._run, self._latest("adjust").epoch.draft
-        is_first = not self._knows_loss and draft.logit_shift is not None and run.epoch is not None
-        if is_first and loss_func is not None and draft.logit_shift is not None:
-            own = run.shifter.logits_of(logits)
-            run.learn_loss(with_pulls(run.planner.loss, loss_func, own, None, draft.logit_shift.for_tags))
-            self._knows_loss = True
+        looks = run.shifter.is_needed and self._looks_at_loss and run.epoch is not None
+        if looks and loss_func is not None:
+            self._try_loss(loss_func, run.shifter.logits_of(logits))
         shifted: Tensor = run.shifter(logits, draft.logit_shift)
         self._passes.has_adjusted = True
-        if is_first and loss_func is None:
-            self._adjusted = bare(run.shifter.logits_of(shifted))
+        if looks and loss_func is None:
+            self._adjusted = run.shifter.logits_of(shifted)
         return shifted
 
-    def _read_loss(self, adjusted: Tensor, report: Report) -> None:
-        "Label smoothing shows in the first losses. Class weights do too, but only those of the batch's classes."
-        self._adjusted, self._knows_loss = None, True
+    def _try_loss(self, loss_func: Callable[..., Any], logits: Tensor) -> None:
+        "Let the shift, once there is one, allow for the class weights and smoothing of `loss_func`."
+        if (shift := self._run.upcoming().draft.logit_shift) is not None:
+            self._run.learn_loss(with_pulls(self._run.planner.loss, loss_func, logits, None, shift.for_tags))
+            self._looks_at_loss = 0
+
+    def _read_loss(self, adjusted: Tensor, losses: Any, report: Report, rows: Rows) -> None:
+        "The graph shows all the settings of torch's losses. Values show smoothing, but only some classes' weights."
+        run, self._adjusted = self._run, None
+        if (loss_func := torch_loss_in(losses, adjusted)) is not None:
+            return self._try_loss(loss_func, adjusted)
         if report.losses is None:
+            self._looks_at_loss = 0
             return
         own = [report.pred] if getattr(report.pred, "shape", None) == adjusted.shape else []
-        facts = with_losses(self._run.planner.loss, [adjusted, *own], report.target, report.losses)
-        if facts.has_class_weights and facts.pulls is None:
+        target = run.planner.catalog.labels_read(rows.idx) if report.target is None else report.target
+        facts = with_losses(run.planner.loss, [adjusted, *own], target, report.losses)
+        if facts is not None and facts.has_class_weights and facts.pulls is None:
             raise ValueError(
                 "The losses have class weights, which would move the odds on top of the shift. Show the loss to "
                 "`adjust`, as in `adjust(pred, loss_func)`, and the shift allows for them."
             )
-        if facts.smoothing:
-            self._run.learn_loss(facts)
+        self._looks_at_loss = self._looks_at_loss - 1 if facts is None else 0
+        if facts is not None and facts.smoothing:
+            run.learn_loss(facts)
 
     @_not_compiled
     def update(
@@ -292,7 +319,8 @@ class PlainLoop:
         self._update(idx, losses, pred, yb)
 
     def _update(self, idx: Any, losses: Any, pred: Any, yb: Any) -> None:
-        current, passes = self._latest("update"), self._passes
+        current, passes, given = self._latest("update"), self._passes, losses
+        current.watch.look()
         yb = () if yb is None else tuple(yb) if isinstance(yb, tuple | list) else (yb,)
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
         losses, rows = self._checked_losses(losses, len(idx), pred), self._rows(current, "update", idx)
@@ -308,17 +336,20 @@ class PlainLoop:
             raise ValueError("`update` came after its epoch had ended. Call it inside the loop, once for each batch.")
         if is_open and not self._cannot_share:
             self._run.agree_on_plan()
-            self._run.record(rows.step, rows, lambda: self._checked(report, rows))
+            self._run.record(rows.step, rows, lambda: self._checked(report, rows, given))
             current.is_recorded = True
         current.next_call["update"], passes.has_updated = rows.step + 1, True
         if is_open and current.updates == len(current) and passes.trained is None:  # Else the trainer ends it
             passes.end(current, len(current))
 
-    def _checked(self, report: Report, rows: Rows) -> Report:
-        if not self._run.has_recorded and self._run.planner.catalog.belies_labels(rows.idx, report.target):
+    def _checked(self, report: Report, rows: Rows, losses: Any) -> Report:
+        "The loop may change its targets, as for pseudo-labels, so only the dataset's items can belie its labels."
+        catalog = self._run.planner.catalog
+        is_in_doubt = not self._run.has_recorded and catalog.belies_labels(rows.idx, report.target)
+        if is_in_doubt and catalog.belies_labels(rows.idx, last_parts(catalog.dataset, rows.idx, report.target)):
             raise ValueError(OTHER_LABELS)
         if self._adjusted is not None:
-            self._read_loss(self._adjusted, report)
+            self._read_loss(self._adjusted, losses, report, rows)
         return report
 
     def _checked_losses(self, losses: Any, bs: int, pred: Any) -> Tensor | None:
@@ -362,14 +393,19 @@ class PlainLoop:
     @contextmanager
     def trial(self) -> Iterator[None]:
         "Nothing that trains inside `with loader.trial():` counts, as for a rate finder. All ranks enter it."
-        state, passes = self.state_dict(), self._passes
-        was_loaded, had_loaded, had_updated = self._run.shared.loaded, passes.has_loaded, passes.has_updated
+        passes = self._passes
+        passes.leave_open_pass()
+        state, was_loaded, outer = self.state_dict(), self._run.shared.loaded, self._undo_trial
+        signs = {name: value for name, value in vars(passes).items() if name.startswith("has_")}
         try:
-            yield
+            with ExitStack() as self._undo_trial:
+                yield
         finally:
+            self._undo_trial = outer
             self._run.forget_epoch()
             self.load_state_dict(state)
-            self._run.shared.loaded, passes.has_loaded, passes.has_updated = was_loaded, had_loaded, had_updated
+            self._run.shared.loaded = was_loaded
+            vars(passes).update(signs)
 
 # %% ../../nbs/training/loop.ipynb #84569b1e
 def passes_of(loop: PlainLoop) -> Passes:

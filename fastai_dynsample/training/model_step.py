@@ -21,6 +21,7 @@ from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.batches import mapped, plain, take_rows, tensors_in
 from fastai_dynsample.data.catalog import OTHER_LABELS
 from fastai_dynsample.data.divisors import Divisor
+from fastai_dynsample.data.loss_graph import SIGMOID, SOFTMAX, is_mean_over_labels, saved_weights
 from fastai_dynsample.data.pulls import with_pulls
 from fastai_dynsample.training.graphs import Edge, edges_below, entrance, parameters_below
 from fastai_dynsample.training.hooks import wish_for_losses
@@ -83,12 +84,13 @@ def _tells(loss: Tensor) -> bool:
     return bool(loss.isfinite().all() and loss.any())
 
 
-def _has_side_term(loss: Tensor, outputs: Any) -> bool:
+def _has_side_term(loss: Tensor, outputs: Any, row_losses: list[Tensor]) -> bool:
     "Does the model give a second number like its `loss`, or does that train something that the rows do not?"
     others = [part for part in tensors_in(outputs) if part is not loss and part.requires_grad]
     if any(part.shape == loss.shape and part is not logits_of(outputs) for part in others):
         return True
-    through_rows = {id(parameter) for parameter in parameters_below([entrance(part) for part in others])}
+    rows = [part for part in (*others, *row_losses) if part.requires_grad]
+    through_rows = {id(parameter) for parameter in parameters_below([entrance(part) for part in rows])}
     return any(id(parameter) not in through_rows for parameter in parameters_below([entrance(loss)]))
 
 # %% ../../nbs/training/model_step.ipynb #01b88f74
@@ -150,7 +152,8 @@ class ModelStep:
             divisor = recipe.divisor if self.trained.mean_over == "terms" else None
         else:
             has_tokens = isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
-            divisor = Divisor() if has_tokens and own_loss(batch.outputs) is not None and not self.given else None
+            is_usual = (own_loss(batch.outputs) is not None and not self.given) or is_mean_over_labels(loss)
+            divisor = Divisor() if has_tokens and is_usual else None
         if divisor is not None:
             self.labelling = recipe or Recipe(None, shifts=are_the_inputs(batch.inputs))
             if len(target := self.labelling.target(batch.inputs)) == len(batch.rows.idx):  # Else its rows are joined
@@ -167,7 +170,7 @@ class ModelStep:
     def _find_pulls(self, batch: _Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
         "Let the shift allow for the class weights and smoothing of `loss_func(outputs, labels)`."
         assert self.run.epoch is not None and (shift := self.run.epoch.draft.logit_shift) is not None
-        logits, self.knows_pulls = self.run.shifter.logits_of(outputs, logits_of), True
+        logits = self.run.shifter.logits_of(outputs, logits_of)
 
         def loss_of(trial: Tensor, labels: Tensor) -> Any:
             (others,) = take_rows((plain(outputs),), torch.zeros(len(trial), dtype=torch.int64), len(logits))
@@ -175,6 +178,21 @@ class ModelStep:
 
         facts = with_pulls(self.run.planner.loss, loss_of, logits, batch.inputs.get("labels"), shift.for_tags)
         self.run.learn_loss(facts)
+
+    def _read_graph(self, batch: _Batch, loss: Tensor) -> None:
+        "A model's or a subclass's class weights show only in the graph of its loss."
+        found = self._any_recipe(batch, loss)
+        if found is None and self.loss_func is None:
+            logits = self.run.shifter.logits_of(batch.outputs, logits_of)
+            if any(saved_weights(loss, kind, logits) is not None for kind in (SOFTMAX, SIGMOID)):
+                raise ValueError(
+                    "The loss has class weights, which would move the odds on top of the shift. Pass it as "
+                    "`compute_loss_func`, and the shift allows for them."
+                )
+        if self._lacks_pulls:
+            if found is not None:
+                self._find_pulls(batch, lambda outputs, y: found.loss_func(logits_of(outputs), y), batch.outputs)
+            self.knows_pulls = True
 
     @property
     def _lacks_pulls(self) -> bool:
@@ -191,7 +209,7 @@ class ModelStep:
         if torch.is_grad_enabled() and (batch.weights is not None or shifter.is_needed):
             changed = outputs if batch.weights is None else self._gated(batch, batch.weights, outputs)
             if self._lacks_pulls and self.loss_func is not None:
-                self._find_pulls(batch, partial(self.loss_func, num_items_in_batch=None), outputs)
+                self._find_pulls(batch, partial(self.loss_func, num_items_in_batch=batch.items), outputs)
             changed = shifter(changed, self.run.epoch.draft.logit_shift, logits_of)
             if loss is not None and changed is not outputs:
                 changed = self._with_new_loss(batch, loss, outputs, changed)
@@ -221,7 +239,8 @@ class ModelStep:
         "`changed`, with a `loss` that is made from its logits, if the recipe is known."
         if not self.has_tried_own and _tells(loss):
             recipes = [*filter(None, [self.given]), *recipes_for(loss, outputs, batch.inputs, len(batch.rows.idx), 0.0)]
-            if len(batch.rows.idx) == 1 or not _has_side_term(loss, outputs):
+            given = [] if self.given is None else [self.given.terms(outputs, batch.inputs)[0]]
+            if len(batch.rows.idx) == 1 or not _has_side_term(loss, outputs, given):
                 self.own.find(loss, recipes, outputs, batch.inputs, batch.items)
             self.has_tried_own = True
         if (recipe := self.own.recipe) is None:
@@ -259,10 +278,8 @@ class ModelStep:
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
         if not self.run.has_recorded and self.run.planner.catalog.belies_labels(idx, labels):
             raise ValueError(OTHER_LABELS)
-        if self._lacks_pulls and _tells(loss):  # A model's or a subclass's class weights show only in its graph
-            if (found := self._any_recipe(batch, loss)) is not None:
-                self._find_pulls(batch, lambda outputs, y: found.loss_func(logits_of(outputs), y), batch.outputs)
-            self.knows_pulls = True
+        if self.run.shifter.is_needed and not self.knows_pulls and _tells(loss):
+            self._read_graph(batch, loss)
         known = self.given or self.trained.recipe
         recipe = None if self.uses_losses is False else known or self._find_recipe(batch, loss)
         logits, target = logits_of(batch.outputs), labels if recipe is None else recipe.target(batch.inputs)

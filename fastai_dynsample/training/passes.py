@@ -18,7 +18,7 @@ from torch import Tensor
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import CLASS_FIELDS, store_of
-from fastai_dynsample.training.graphs import moment
+from fastai_dynsample.training.backward_watch import BackwardWatch
 from fastai_dynsample.training.hooks import has_hook
 from fastai_dynsample.training.prefetch import Reader
 from fastai_dynsample.training.run import Epoch, Run
@@ -38,8 +38,7 @@ class Pass:
     requests: int = 0  # The steps that the reader has asked for, those past the end included
     left: bool = False  # Has the reader let go of it?
     is_recorded: bool = False  # Has an `update` of it been recorded?
-    first_moment: int | None = None  # Of autograd, at the first request
-    built_graphs: bool = False  # Has the loop run a model with gradients since? Listing the batches does not
+    watch: BackwardWatch = field(default_factory=BackwardWatch)
     next_call: dict[str, int] = field(init=False)  # The step after the latest `weights`, and the latest `update`
     unchecked: list[tuple[Tensor, Rows]] = field(default_factory=list)  # Indices on a device, and what they should be
 
@@ -133,8 +132,7 @@ class Passes:
 
     def start(self, reader: Reader) -> Pass:
         "Start a pass: of the next epoch if the last one was run, or else of the same one again."
-        if (last := self.open) is not None:
-            self._leave(last, told=False)
+        self.leave_open_pass()
         self.run.begin_epoch()
         epoch, last = self.run.upcoming(), self.latest
         if threading.get_ident() != self._thread:  # Another thread may read any way ahead of the loop
@@ -160,6 +158,10 @@ class Passes:
             warnings.warn("No samples are left to train on, so this epoch is empty.", stacklevel=2)
         return self.latest
 
+    def leave_open_pass(self) -> None:
+        if (last := self.open) is not None:
+            self._leave(last, told=False)
+
     def _leave(self, last: Pass, told: bool) -> None:
         "End the epoch of `last` if it ran, and else forget it. `told` means that the loop has named a later epoch."
         went_far = last.taken > last.look
@@ -169,7 +171,7 @@ class Passes:
             self.end(last, last.weighed or last.taken)
         else:
             self._forget(last)
-            may_have_trained = last.exhausted or (went_far and last.built_graphs)
+            may_have_trained = (last.exhausted and len(last) > last.look) or (went_far and last.watch.has_seen_one)
             if may_have_trained and not (self.expects_updates or self.has_set_epoch or self._was_a_look(last)):
                 raise RuntimeError(
                     f"The last loop over epoch {last.epoch.draft.epoch} gave no sign of whether it trained on every "
@@ -197,23 +199,20 @@ class Passes:
                 "`weights` or `update` got indices that were not their batch's. Keep `idx` on the CPU to find where."
             )
         if len(current):
-            self.require_calls(current, current.built_graphs)
-            if (missed := self._missed_call(current)) and not current.updates:
+            if current.watch.has_seen_one:
+                self.require_calls(current)
+            if missed := self._missed_call(current):
                 warnings.warn(f"An epoch ended with no {missed}. If the loop trains, call it.", stacklevel=2)
         run.end_epoch(as_planned=not run.has_reports)
 
     def note_requests(self, current: Pass, requests: int) -> None:
         "The reader has now asked for so many steps."
-        if not current.requests:
-            current.first_moment = moment()
         current.requests = requests
-        current.built_graphs = current.built_graphs or moment() != current.first_moment
-        if current.built_graphs and (
-            current.taken == _PATIENCE or (current.exhausted and current.taken == len(current))
-        ):
-            self.require_calls(current, trains=True)
+        is_due = current.taken == _PATIENCE or (current.exhausted and current.taken == len(current))
+        if current.watch.look() and is_due:
+            self.require_calls(current, may_report_later=True)
 
-    def _missed_call(self, current: Pass, trains: bool = False) -> str | None:
+    def _missed_call(self, current: Pass, trains: bool = False, may_report_later: bool = False) -> str | None:
         "A call that the policies need and the loop has never made, with what follows. `trains` adds any that may be."
         run, draft, wanted = self.run, current.epoch.draft, store_of(self.run.stats).wanted
         weighs = trains and (
@@ -223,15 +222,15 @@ class Passes:
             return "`weights` or `loss`, so the samples' weights have no effect"
         if not self.has_adjusted and (draft.logit_shift is not None or (trains and run.shifter.is_needed)):
             return "`adjust`, so the shift of the logits has no effect"
-        if not (self.has_updated or current.is_recorded) and (
+        if not (self.has_updated or current.is_recorded or may_report_later) and (
             self.listens or not wanted.isdisjoint(("loss", *CLASS_FIELDS))
         ):
             return "`update` or `loss`, so the policies that use losses learn nothing"
         return None
 
-    def require_calls(self, current: Pass, trains: bool) -> None:
-        "Refuse a loop that `trains`, or reports its batches, without a call that the policies need."
-        if (trains or current.updates) and current is self.open and (missed := self._missed_call(current, trains)):
+    def require_calls(self, current: Pass, may_report_later: bool = False) -> None:
+        "Refuse a loop that trains without a call that the policies need."
+        if current is self.open and (missed := self._missed_call(current, True, may_report_later)):
             self.run.forget_epoch()
             raise RuntimeError(f"The loop has called no {missed}. Call it on the loader at each batch.")
 
@@ -308,9 +307,10 @@ class Passes:
         self.trained = None
 
     @staticmethod
-    def _may_repeat(last: Pass) -> bool:
-        "Is a loop that names this epoch again to start it afresh? Accelerate names it again after any `break`."
-        return not (last.updates or last.weighed) or (last.reader.exact and not last.first and not last.is_whole)
+    def _may_repeat(last: Pass, is_first_call: bool) -> bool:
+        "Is a loop that names this epoch again to start it afresh? What trained before its first call was a trial."
+        was_a_trial = is_first_call and last.reader.exact and not last.first and not last.is_whole
+        return was_a_trial or not (last.updates or last.weighed)
 
     def set_epoch(self, number: int) -> None:
         "Make `number` the next epoch, as far as that can be done."
@@ -325,7 +325,7 @@ class Passes:
                 self._leave(last, told=True)
             if run.epoch is not None:  # It was resumed, and is now left at that step
                 run.end_epoch(as_planned=not run.has_reports)
-        elif number == run.shared.next_epoch and last is not None and self._may_repeat(last):
+        elif number == run.shared.next_epoch and last is not None and self._may_repeat(last, is_first_call):
             self._forget(last)
             last.requests = 0
         shared = run.shared

@@ -6,11 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/training/row_losses.ipynb #5d3a2632
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
-from typing import Any, cast
+from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from fastai_dynsample.data.batches import tensors_in
 from fastai_dynsample.data.divisors import Divisor
+from fastai_dynsample.data.loss_graph import SIGMOID, SOFTMAX, saved_smoothing, saved_weights
 
 # %% ../../nbs/training/row_losses.ipynb #5098b8c6
 IGNORED = -100
@@ -88,39 +89,21 @@ class GivenRecipe(Recipe):
         return losses.float(), torch.ones_like(losses)
 
 # %% ../../nbs/training/row_losses.ipynb #c09e6519
-_NEAR = 32  # The nodes below a loss among which its function is looked for
-
-
-def _nodes_below(loss: Tensor) -> Iterator[Any]:
-    "The nearest first."
-    found = [loss.grad_fn]
-    for node in found:
-        if node is not None:
-            yield node
-            found += [below for below, _ in node.next_functions if below not in found]
-
-
-def _saved(loss: Tensor, kind: str, name: str, like: Tensor) -> Tensor | None:
-    "The argument `name` of the loss function of that `kind`, for logits `like`. A compiled graph shows none."
-    nodes = (node for node in islice(_nodes_below(loss), _NEAR) if node.name().startswith(kind))
-    value = getattr(next(nodes, None), f"_saved_{name}", None)
-    suits = value is not None and value.numel() in (1, like.shape[-1])
-    return cast(Tensor, value).detach().to(like.device, torch.float32).clone() if suits else None
-
-
 def recipes_for(loss: Tensor, outputs: Any, inputs: Inputs, bs: int, smoothing: float) -> list[Recipe]:
     "The usual losses that suit the graph of `loss`, and the shapes of a batch of `bs` rows."
     logits, labels = logits_of(outputs), Recipe(None).target(inputs)
     if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape[:1] == (bs,)):
         return []
     if logits.numel() == labels.numel():
-        pos_weight = _saved(loss, "BinaryCrossEntropyWithLogits", "pos_weight", logits)
+        pos_weight = saved_weights(loss, SIGMOID, logits)
         binary = nn.BCEWithLogitsLoss(reduction="none", pos_weight=pos_weight)
         return [Recipe(nn.MSELoss(reduction="none")), Recipe(binary)]
     if labels.is_floating_point() or logits.shape[:-1].numel() != labels.numel():
         return []
-    make = partial(CrossEntropyLossFlat, reduction="none", weight=_saved(loss, "NllLoss", "weight", logits))
-    options = product(dict.fromkeys((smoothing, 0.0)), (False, True)[: logits.ndim - 1])
+    make = partial(CrossEntropyLossFlat, reduction="none", weight=saved_weights(loss, SOFTMAX, logits))
+    options = product(
+        dict.fromkeys((smoothing, saved_smoothing(loss, logits.shape[-1]), 0.0)), (False, True)[: logits.ndim - 1]
+    )
     return [Recipe(make(label_smoothing=eps), shifts, eps > 0) for eps, shifts in options]
 
 # %% ../../nbs/training/row_losses.ipynb #fbf5816f

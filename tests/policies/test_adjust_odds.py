@@ -114,3 +114,33 @@ def test_a_plain_loop_with_class_weights_must_show_its_loss():
     with pytest.raises(ValueError, match=r"adjust\(pred, loss_func\)"):
         second_shift(each_loss, shown=False)
     torch.testing.assert_close(second_shift(each_loss, shown=True), torch.tensor([80, 48, 36]) / 164)
+
+
+RARE = (torch.arange(500) < 10).long()
+
+
+def rare_loop(each_loss, seed, reports_late=False, scale=1.0, **options):
+    """The last shift of class 1. No call is given the targets, and most batches lack that class."""
+    loader = dyn.PlanLoader(TensorDataset(RARE, RARE), 25, dyn.AdjustLogits(**options), n_epoch=2, seed=seed)
+    for _ in range(2):
+        for idx, _, y in loader:
+            shifted = loader.adjust(pred := scale * torch.randn(25, 2, requires_grad=True))
+            losses = each_loss(shifted, y)
+            (losses.mean() if reports_late else loader.loss(idx, losses)).backward()
+            if reports_late:
+                loader.update(idx, losses)
+    return float((shifted - pred).detach()[0].diff())
+
+
+@pytest.mark.parametrize("seed, start", [(0, 0), (1, 0), (2, 0.5), (3, 0.5)])
+def test_a_plain_loop_finds_the_class_weights_of_torchs_loss_or_refuses_those_that_it_cannot_read(seed, start):
+    torchs = nn.CrossEntropyLoss(weight := torch.tensor([1.0, 49]), reduction="none")
+    assert rare_loop(torchs, seed, start=start) == pytest.approx(0, abs=1e-4)
+    for each_loss, late in (torchs, True), (lambda z, y: F.cross_entropy(z, y, reduction="none") * weight[y], False):
+        with pytest.raises(ValueError, match="have class weights"):
+            rare_loop(each_loss, seed, late, start=start)
+
+
+def test_smoothing_is_not_taken_for_class_weights_when_all_logits_are_alike():
+    shift = rare_loop(nn.CrossEntropyLoss(reduction="none", label_smoothing=0.2), 0, scale=0.0)
+    assert shift == pytest.approx(np.log(0.116 / 0.884), abs=1e-3)

@@ -1,5 +1,6 @@
 """`loss`, and what a plain loop is told when a call is missing or half made."""
 
+import contextlib
 import copy
 import pickle
 import warnings
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.data_loader import prepare_data_loader
 from adapters import DATA, LR, PLAIN_LOOPS, Fit, each_loss, new_model, plain_loop, train
 from fastai.callback.schedule import LRFinder
 from support import GROUPS, LENGTHS, POLICIES, N, assert_same_stats, fit, make_learner, stats_of
@@ -96,6 +98,7 @@ def test_a_loop_that_trains_without_a_call_is_refused_in_its_first_epoch(adapter
             (losses := each_loss(model(x), y)).mean().backward()
             if reports and call != "update":
                 planner.update(idx, losses)
+        next(iter(loader))  # The reports may come after the loop
     assert planner.stats.epochs == 0
 
 
@@ -120,6 +123,45 @@ def test_listing_the_batches_is_not_training(adapter):
     assert planner.stats.epochs == 2
 
 
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+
+
+@plain_loops
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("reports", [False, True])
+def test_nor_is_running_the_model(adapter, mode, reports):
+    (planner, loader), model = plain_loop(adapter, [dyn.WeightSamples(np.arange(N))], bs=2), new_model()
+    with pytest.warns(UserWarning, match="If the loop trains"):
+        with mode():
+            for idx, x, y in loader:
+                losses = each_loss(model(Twice.apply(x)), y)
+                if reports:
+                    planner.update(idx, losses)
+        run(planner, loader, model, 1)
+    assert planner.stats.epochs == 2
+
+
+def test_reports_may_come_in_groups():
+    loader, model, waiting = dyn.PlanLoader(DATA, 2, dyn.TrackSamples()), new_model(), []
+    for idx, x, y in loader:
+        (losses := each_loss(model(x), y)).mean().backward()
+        waiting.append((idx, losses.detach()))
+    for report in waiting:
+        loader.update(*report)
+    assert loader.stats.has_loss.all()
+
+
+def test_weights_in_ordinary_code():
+    loader, idx = one_batch(dyn.WeightSamples([0, 0, 1, 3]))
+    weights = loader.weights(idx)
+    assert f"{(torch.ones(4) * weights).sum() / weights.sum():.1f} {weights.mean():.1f}" == "1.0 1.0"
+    assert (torch.ones(4, 4) * loader.weights(idx))[0].tolist() == [0, 0, 1, 3]  # Square by chance, in a later batch
+    for step in (lambda losses, w: losses * w), (lambda losses, w: w.double() * losses):
+        compiled = torch.compile(step, backend="eager", fullgraph=True)
+        assert compiled(torch.ones(4, 1), weights).tolist() == [[0], [0], [1], [3]]
+
+
 @plain_loops
 @pytest.mark.parametrize("epochs, steps, told", [(1, 5, "trial"), (3, None, "trial"), (1, 5, "set_epoch")])
 def test_a_trial_run_leaves_no_trace(adapter, epochs, steps, told):
@@ -133,6 +175,49 @@ def test_a_trial_run_leaves_no_trace(adapter, epochs, steps, told):
         planner.set_epoch(0)
     assert torch.equal(run(planner, loader, new_model(), 4), want)
     assert_same_stats(stats_of(ours[0]), stats_of(theirs[0]))
+
+
+@plain_loops
+def test_a_trial_neither_reopens_an_epoch_nor_stands_for_the_loops_calls(adapter):
+    (planner, loader), model = plain_loop(adapter, [dyn.WeightSamples(np.arange(N))]), new_model()
+    with planner.trial():
+        run(planner, loader, model, 1, 3)
+    with pytest.raises(RuntimeError, match="no `weights`"):
+        for _, x, y in loader:
+            each_loss(model(x), y).mean().backward()
+    run(planner, loader, model, 1, 7)
+    with planner.trial():
+        run(planner, loader, model, 1, 3)
+    run(planner, loader, model, 1)
+    assert (planner.epoch, planner.stats.seen.sum()) == (2, 7 * 8 + N)
+
+
+def test_a_trial_does_not_move_accelerates_count_of_epochs():
+    sampler = dyn.PlanSampler(DATA, 8, dyn.EpochSize(16, start=0.5), n_epoch=2, shard=False)
+    loader = prepare_data_loader(torch.utils.data.DataLoader(dyn.IndexedDataset(DATA), batch_sampler=sampler))
+    with sampler.trial():
+        run(sampler, loader, new_model(), 2)
+    run(sampler, loader, new_model(), 2)
+    assert (sampler.epoch, sampler.stats.seen.sum()) == (2, N + 16)
+
+
+def test_a_loop_that_always_names_its_epoch_makes_no_trial():
+    loader = dyn.PlanLoader(DATA, 8, dyn.TrackSamples())
+    for _ in range(4):
+        loader.set_epoch(loader.epoch)
+        run(loader, loader, new_model(), 1, 5)
+    assert loader.stats.epochs == 3
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_loop_may_change_its_targets_but_a_dataset_may_not_belie_its_own(is_stale):
+    data = TensorDataset(torch.zeros(N, 3), y := torch.arange(N) % 3)
+    listed = type("Listed", (), {"__len__": lambda _: N, "__getitem__": lambda _, i: data[i]})()
+    listed.targets = (y.sort()[0] if is_stale else y).tolist()
+    loader = dyn.PlanLoader(listed, 32, dyn.BalanceClasses(), seed=0)
+    idx, x, y = next(iter(loader))
+    with pytest.raises(ValueError, match="not the classes") if is_stale else contextlib.nullcontext():
+        loader.loss(idx, x[:, 0], pred=x, yb=y.flip(0))
 
 
 def test_a_rate_finder_of_the_users_own_is_a_trial_too():

@@ -84,18 +84,53 @@ class Blank(torch.nn.Module):
         return {"logits": logits} | ({"loss": self.loss(logits, labels)} if self.loss else {})
 
 
-@pytest.mark.parametrize("where", ["model", "compute_loss_func", "label_smoothing_factor"])
-def test_adjusted_outputs_suit_the_prior_whatever_the_loss(where):
-    loss = torch.nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.2 * (where != "model"))
+def adjusted(model, kind=SamplingTrainer, smoothing=0.0, **given):
     rows = [{"x": 0.0, "labels": int(label)} for label in np.repeat([0, 1, 2], [40, 8, 2])]
     args = arguments(
         per_device_train_batch_size=50, optim="sgd", learning_rate=1.0, num_train_epochs=25,
-        lr_scheduler_type="constant", label_smoothing_factor=0.2 * (where == "label_smoothing_factor"),
+        lr_scheduler_type="constant", label_smoothing_factor=smoothing,
     )  # fmt: skip
-    given = {where: lambda out, y, num_items_in_batch: loss(out["logits"], y)} if where == "compute_loss_func" else {}
-    model = Blank(loss if where == "model" else None)
-    SamplingTrainer(model, args, train_dataset=rows, policies=dyn.AdjustLogits(), **given).train()
-    torch.testing.assert_close(model.logits.softmax(0), torch.full((3,), 1 / 3), rtol=0, atol=0.01)
+    kind(model, args, train_dataset=rows, policies=dyn.AdjustLogits(), **given).train()
+    return model.logits.softmax(0)
+
+
+def subclass(loss):
+    class Own(SamplingTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return loss(model(inputs["x"])["logits"], inputs["labels"])
+
+    return Own
+
+
+BOTH = torch.nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.2)
+
+
+def over_the_items(outputs, y, num_items_in_batch):
+    return F.cross_entropy(outputs["logits"], y, CLASS_WEIGHTS, reduction="sum") / num_items_in_batch
+
+
+@pytest.mark.parametrize("fit", [
+    lambda: adjusted(Blank(BOTH)),
+    lambda: adjusted(Blank(), subclass(BOTH)),
+    lambda: adjusted(Blank(), compute_loss_func=lambda out, y, num_items_in_batch: BOTH(out["logits"], y)),
+    lambda: adjusted(Blank(), compute_loss_func=over_the_items),
+    lambda: adjusted(Blank(), smoothing=0.2),
+])  # fmt: skip
+def test_adjusted_outputs_suit_the_prior_whatever_the_loss(fit):
+    torch.testing.assert_close(fit(), torch.full((3,), 1 / 3), rtol=0, atol=0.01)
+
+
+def test_class_weights_in_a_loss_that_cannot_be_tried_are_refused():
+    with pytest.raises(ValueError, match="Pass it as `compute_loss_func`"):
+        adjusted(Blank(), subclass(lambda logits, y: 5 * F.cross_entropy(logits, y, CLASS_WEIGHTS)))
+
+
+def test_tokens_count_equally_in_a_loss_that_matches_no_formula():
+    def loss(outputs, labels, num_items_in_batch=None):
+        return 1.5 * F.cross_entropy(outputs["logits"][:, :-1].transpose(1, 2), labels[:, 1:])
+
+    trainer = TASKS["causal"].trainer(ARRANGING["length"](), given={"compute_loss_func": loss}, learning_rate=0.0)
+    torch.testing.assert_close(mean_gradient(trainer), 1.5 * gradient_by_hand(TASKS["causal"]), rtol=1e-3, atol=1e-5)
 
 
 class Penalised(torch.nn.Module):
@@ -186,6 +221,25 @@ def test_lightning_without_the_callback_is_refused_if_epochs_may_change_in_lengt
     assert steps == ([] if is_refused else [0] * 12 + [1] * 12)
 
 
+@pytest.mark.parametrize("make, flags, lengths", [
+    (lambda: dyn.EpochSize(24, start=0.5), {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}, [12, 3]),
+    (lambda: dyn.SkipEasy(0.5), {"max_epochs": 2}, [6, 6]),
+    (dyn.PruneSamples, {"max_epochs": 1}, [12]),
+])  # fmt: skip
+def test_but_not_if_it_gets_the_lengths_right(make, flags, lengths):
+    class Plain(Module):
+        def train_dataloader(self):
+            return loader
+
+        def training_step(self, batch):
+            steps.append(self.current_epoch)
+            return loader.loss(batch[0], F.cross_entropy(self.net(batch[1]), batch[2], reduction="none"))
+
+    steps, loader = [], dyn.PlanLoader(DATA, 8, make(), n_epoch=len(lengths))
+    lightning_trainer(**flags).fit(Plain(Fit(new_model())))
+    assert np.bincount(steps).tolist() == lengths
+
+
 def test_a_training_step_that_never_weighs_is_refused_at_its_first_batch():
     class Unweighted(Module):
         def training_step(self, batch):
@@ -233,3 +287,11 @@ def test_true_precision(precision):
 
 def test_the_batchnorm_pass_of_weight_averaging_is_no_epoch():
     assert small_fit(Small(norm=True), StochasticWeightAveraging(0.01, swa_epoch_start=1)).epochs == 2
+
+
+def test_epochs_that_a_callback_adds_are_recorded():
+    class More(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.fit_loop.max_epochs = 4
+
+    assert small_fit(Small(), More()).epochs == 4
