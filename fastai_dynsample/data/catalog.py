@@ -44,6 +44,13 @@ def _ascending(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all())
 
 
+def _decides(cells: Any, values: Any) -> bool:
+    "Have the `values` one value for each class of a column? It must have so few that this is no chance."
+    codes = pd.factorize(cells.map(str) if cells.dtype == object else cells, use_na_sentinel=False)[0]
+    is_coarse = codes.max() < len(codes) / 10 and np.bincount(codes).min() > 1
+    return bool(is_coarse and values.groupby(codes).nunique(dropna=False).max() == 1)
+
+
 def _are_positions(targets: Targets, positions: Array | None) -> bool:
     "Is the last of three parts or more only the item's index?"
     values = np.asarray(targets.values)
@@ -244,11 +251,13 @@ class Catalog:
         return value.loc[index]
 
     def _is_a_column(self, values: Any) -> bool:
-        "Are these, by `idx`, a column of the table, or all the same? Then they are on the right rows."
+        "Are these, by `idx`, a column of the table, or decided by one? Then they are on the right rows."
         given = pd.Series(values) if values.ndim == 1 else None
         if given is None or given.nunique(dropna=False) == 1:
             return given is not None
         for _, cells in table_columns(self._root, list(self.items.columns)).items():
+            if _decides(cells, given):
+                return True
             if given.dtype.kind in "biuf" and cells.dtype.kind in "biuf":
                 if np.allclose(given.astype(float), cells.astype(float), 1e-5, 1e-6 * given.astype(float).std(), True):
                     return True

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/divisors.ipynb #8e212276
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,13 @@ class _Trial:
 
         self.pred = mapped(self.pred, lambda part: varied(part.masked_fill(part == 0, 1)))
 
+    def move_second_row(self) -> None:
+        def moved(part: Tensor) -> Tensor:
+            has_rows = part.is_floating_point() and part.shape[:1] == (2,)
+            return torch.cat([part[:1], part[1:] / 2 + 0.25]) if has_rows else part
+
+        self.pred = mapped(self.pred, moved)
+
     def _gradient(self, first: int, second: int) -> Tensor:
         target = self.target.clone()
         target[0], target[1] = first, second
@@ -107,6 +115,12 @@ def _by_trial(loss_func: Callable[..., Any], pred: Any, target: Tensor) -> Divis
     ignored = tuple(label for label, part in parts.items() if part == 0)
     if set(parts.values()) <= {0, 1}:
         return Divisor(None, ignored) if ignored else None
+    trial.move_second_row()
+    if trial.gradient(anchor, anchor) is None or not all(
+        math.isclose(part, parts.get(label, part), rel_tol=10 * _CLOSE)
+        for label, part in trial.parts(anchor, list(parts)[:8]).items()
+    ):
+        return None  # The factor is the slope of a function of the mean, as in RMSE
     parts |= trial.parts(anchor, [label for label in range(classes) if label not in parts])
     return Divisor(torch.tensor([parts.get(label, 1.0) for label in range(classes)]), ignored)
 

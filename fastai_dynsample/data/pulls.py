@@ -24,7 +24,8 @@ from fastai_dynsample.data.trials import attempt, untouched
 
 # %% ../../nbs/data/pulls.ipynb #e9bd2f7d
 LossOf = Callable[[Tensor, Tensor], Any]  # Of logits and a target, with any number of rows
-_FAR, _ROWS = 20.0, 256  # A gap between logits that leaves no probability; and the classes that are tried at once
+_GAPS = (20.0, 13.0)  # Between logits, which leave no probability. A loss that clamps those may need the second
+_ROWS = 256  # The classes that are tried at once
 _FLAT, _CLOSE = 1e-7, 1e-3
 
 
@@ -36,7 +37,7 @@ def _gradient(loss_of: LossOf, logits: Tensor, target: Tensor, like: tuple[Tenso
     return np.asarray(bare(grad).cpu().double().reshape(logits.shape).numpy())
 
 
-def _of_softmax(loss_of: LossOf, like: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
+def _of_softmax(loss_of: LossOf, like: tuple[Tensor, Tensor], gap: float) -> tuple[Array, Array]:
     "The pull of each class's own label, and of the others. Two fixed rows put all trials on one scale."
     count, is_soft = like[0].shape[1], like[1].numel() == like[0].numel()
     total, spread, first_scale = np.zeros(count), np.zeros(count), None
@@ -44,7 +45,7 @@ def _of_softmax(loss_of: LossOf, like: tuple[Tensor, Tensor]) -> tuple[Array, Ar
         classes = torch.cat([torch.arange(2), classes])
         others, rows = (classes + 1) % count, np.arange(len(classes))
         target = F.one_hot(classes, count) if is_soft else classes
-        wrong, right = (_gradient(loss_of, _FAR * F.one_hot(top, count), target, like) for top in (others, classes))
+        wrong, right = (_gradient(loss_of, gap * F.one_hot(top, count), target, like) for top in (others, classes))
         own = -wrong[rows, classes.numpy()]
         first_scale = first_scale or own[:2].sum()
         scale = first_scale / own[:2].sum() if own[:2].sum() else 1.0
@@ -52,10 +53,10 @@ def _of_softmax(loss_of: LossOf, like: tuple[Tensor, Tensor]) -> tuple[Array, Ar
     return total, spread
 
 
-def _of_sigmoids(loss_of: LossOf, like: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
+def _of_sigmoids(loss_of: LossOf, like: tuple[Tensor, Tensor], gap: float) -> tuple[Array, Array]:
     "The same, in a row for 'no' and one for 'yes'."
     ones, signs = torch.ones(4, like[0][0].numel()), torch.tensor([[1.0], [-1], [1], [-1]])
-    pulls = _gradient(loss_of, _FAR * signs * ones, torch.tensor([[0], [1], [1], [0]]) * ones, like) * signs.numpy()
+    pulls = _gradient(loss_of, gap * signs * ones, torch.tensor([[0], [1], [1], [0]]) * ones, like) * signs.numpy()
     return pulls[:2], pulls[2:]
 
 
@@ -64,9 +65,12 @@ def with_pulls(facts: LossFacts, loss_of: LossOf, logits: Tensor, target: Tensor
     logits, is_binary = plain(bare(logits)), for_tags or logits[0].numel() == 1
     if target is None:
         target = logits if is_binary else logits.new_zeros(len(logits), dtype=torch.int64)
-    with untouched(logits.device, loss_of):
-        found = attempt(logits.device, _of_sigmoids if is_binary else _of_softmax, loss_of, (logits, target))
-    if found is None or not np.isfinite(found).all() or not (found[0].max(0) > _FLAT).all():
+    for gap in _GAPS:
+        with untouched(logits.device, loss_of):
+            found = attempt(logits.device, _of_sigmoids if is_binary else _of_softmax, loss_of, (logits, target), gap)
+        if found is not None and np.isfinite(found).all() and (found[0].max(0) > _FLAT).all():
+            break
+    else:
         return facts
     total, spread = found[0].clip(0), found[1].clip(0)
     spread = spread if spread.sum() > _CLOSE * total.mean() else 0 * spread

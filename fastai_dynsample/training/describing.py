@@ -78,10 +78,19 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return {name: vars(obj)[name] for name in names if name not in _NO_SETTINGS}
 
 
+def _set_from_parameters(maker: Any) -> set[str]:
+    "The attributes that a constructor sets in a line that uses a parameter, as in `self.lam = strength`."
+    parameters, steps = list(inspect.signature(maker).parameters)[1:], list(instructions(maker.__code__))
+    loads = (step for step in steps if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")))
+    lines = {step.positions.lineno for step in loads if step.positions and np.isin(step.argval, parameters).any()}
+    return {s.argval for s in steps if s.opname == "STORE_ATTR" and s.positions and s.positions.lineno in lines}
+
+
 def arguments_of(obj: Any) -> dict[str, Any]:
-    "The attributes that have the name of a parameter of its constructors."
-    makers = (vars(cls)["__init__"] for cls in type(obj).__mro__ if inspect.isfunction(vars(cls).get("__init__")))
+    "The attributes that hold the arguments of its constructors."
+    makers = [vars(cls)["__init__"] for cls in type(obj).__mro__ if inspect.isfunction(vars(cls).get("__init__"))]
     names = {name for maker in makers for name in inspect.signature(maker).parameters}
+    names = names.union(*map(_set_from_parameters, filter(is_own, makers)))
     return {name: value for name, value in attributes_of(obj).items() if name in names}
 
 

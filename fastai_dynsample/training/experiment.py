@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/training/experiment.ipynb #9ac061f3
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ _FASTAIS = (
 )
 _BATCH = {"xb", "yb"}
 _SET_TO_CHANGE = {*_BATCH, "pred", "loss", "loss_grad", "loss_func", "grad", "data", "requires_grad", "p"}
-_CALLED_TO_CHANGE = {"set_hyper", "set_hypers", "freeze", "freeze_to", "unfreeze", "backward", "step"}
+_CALLED_TO_CHANGE = {"set_hyper", "set_hypers", "freeze", "freeze_to", "unfreeze", "backward"}
 _RAISED_TO_CHANGE = {"CancelBatchException", "CancelBackwardException", "CancelStepException"}
 
 
@@ -44,13 +45,15 @@ def _what_it_changes(cb: Any) -> set[str]:
     "The names in the code of a user's callback that change a step. One such as `mul_` works in place."
     found = set()
     for method in own_methods(cb).values():
-        for step in instructions(method.__code__):
-            name = step.argval if isinstance(step.argval, str) else ""
+        own = method.__code__.co_varnames[:1]
+        for before, step in pairwise(instructions(method.__code__)):
+            name, owner = (part.argval if isinstance(part.argval, str) else "" for part in (step, before))
             if step.opname == "STORE_ATTR":
-                found |= {name} & _SET_TO_CHANGE
+                found |= set() if owner in own else {name} & _SET_TO_CHANGE
             elif step.opname in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL"):
                 in_place = name.endswith("_") and not name.startswith("_")
-                found |= {name} if in_place else {name} & (_CALLED_TO_CHANGE | _RAISED_TO_CHANGE)
+                is_step = name == "step" and ("opt" in owner or "sched" in owner)
+                found |= {name} if in_place or is_step else {name} & (_CALLED_TO_CHANGE | _RAISED_TO_CHANGE)
     return found
 
 
@@ -77,7 +80,7 @@ def _of_callback(cb: Any) -> Named:
 
 # %% ../../nbs/training/experiment.ipynb #d2653c5a
 GROUPS = ("lr", "wd", "optimizer", "bs", "transforms", "model", "loss", "callbacks", "policies")
-_COARSE, _FINE = (0.1, 0.5, 0.9), np.linspace(0, 1, 21)  # The shares of a fit at which two schedules are compared
+_COARSE, _FINE = (0.1, 0.5, 0.9), np.linspace(0, 0.99, 21)  # The shares of a fit at which schedules are compared
 
 
 def _schedules(learn: Any, shares: Any) -> dict[str, list[float]]:
@@ -99,9 +102,11 @@ def _of_optimizer(learn: Any) -> Named:
     steps = [getattr(step, "func", step) for step in getattr(opt, "cbs", ())]
     yield "optimizer", " ".join([type(getattr(opt, "opt", opt)).__name__, *(getattr(s, "__name__", "") for s in steps)])
     yield "optimizer.wd_bn_bias", learn.wd_bn_bias
+    left_over = ("mom",) if "final_record" in vars(learn) else ()  # From the schedule of an earlier fit
     for place, hypers in enumerate(opt.hypers):
-        fixed = {name: value for name, value in hypers.items() if name not in ("lr", "wd", *schedules)}
+        fixed = {name: value for name, value in hypers.items() if name not in ("lr", "wd", *left_over, *schedules)}
         yield from of_parts(f"optimizer.group {place}", fixed)
+    yield from described("optimizer.opt_func", learn.opt_func)
 
 
 def _of_transforms(loader: Any) -> Named:
@@ -194,6 +199,6 @@ def differences(saved: dict[str, Any], ours: dict[str, Any], changing: Sequence[
     if needed != ours["callbacks"]:
         found["callbacks"] = f"the callbacks {needed}, not {ours['callbacks']}"
     for name in unequal(saved["details"], ours["details"]):
-        if name not in changing:
+        if not any(f"{name}.".startswith(f"{other}.") for other in changing):
             found.setdefault(name.split(".")[0], _difference(name, saved["details"][name], ours["details"][name]))
     return found

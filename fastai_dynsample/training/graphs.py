@@ -133,12 +133,21 @@ class Paths:
         return found
 
 
+_LAYERS = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Mkldnn", "Cudnn", "NativeBatchNorm", "NativeLayerNorm")
+
+
+def _takes_data(node: Any) -> bool:
+    "Is it a layer's, with an input that has no gradient?"
+    has_constant = any(below is None for below, _ in node.next_functions)
+    return bool(node.name().startswith("Embedding") or (node.name().startswith(_LAYERS) and has_constant))
+
+
 def seem_to_hold_rows(nodes: set[Any], bs: int) -> bool:
-    "For when no trial can tell: has a shape at or below `nodes` the batch's size, and not a parameter's?"
+    "For when no trial can tell: has a shape at or below `nodes` the batch's size, for no reason that parameters give?"
     below = {node for node, _ in edges_below((node, 0) for node in nodes)}
-    explained = {tuple(sorted(size for size in shape if size > 1)) for shape in shapes_of(filter(_is_parameter, below))}
-    sizes = (tuple(sorted(size for size in shape if size > 1)) for shape in shapes_of(below))
-    return any(shape not in explained and bs in shape for shape in sizes)
+    shapes = shapes_of(filter(_is_parameter, below))
+    may_be_chance = bs == len(shapes) or any(bs in shape for shape in shapes)
+    return any(bs in shape for shape in shapes_of(filter(_takes_data, below) if may_be_chance else below))
 
 
 def shapes_of(nodes: Iterable[Any]) -> list[tuple[int, ...]]:

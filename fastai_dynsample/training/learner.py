@@ -225,7 +225,7 @@ class LearnerAdapter:
             self.first_step = self._examination(rows)
             if weights is None and (self.weigher.is_strict or (plan is not None and plan.pads)):
                 weights = np.ones(len(rows.idx), np.float32)
-        of_rows = None if weights is None else self.mixing.weights(weights)
+        of_rows = None if weights is None else self.mixing.weights(weights, self.weigher.is_strict)
         if of_rows is not None:
             self.weigher.begin(of_rows, lambda: self.first_step or self._examination(rows))
         if self.weigher.has_weighing_callback:

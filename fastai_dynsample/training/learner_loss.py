@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,27 @@ def pulls_of(learn: Any, facts: LossFacts, for_tags: bool) -> LossFacts:
         return with_pulls(facts, loss_of, logits, target, for_tags)
 
 # %% ../../nbs/training/learner_loss.ipynb #9897aa2c
+_MATTERS, _SHUFFLES = 0.05, 8  # The share of an epoch's gradient that may move, beyond what so many shuffles move
+
+
+def _undoes_class_weights(plan: Plan, catalog: Catalog, facts: LossFacts) -> bool:
+    "Would dividing by each batch's class weights give the classes other shares than it does in random batches?"
+    labels = None if catalog.stored is None else np.asarray(catalog.stored.values)
+    if facts.pulls is None or labels is None or labels.dtype.kind not in "iu" or labels.size != len(labels):
+        return True
+    weights, batches = facts.pulls[0], np.repeat(np.arange(len(plan.counts)), plan.counts)
+    planned = labels.ravel()[plan.real_rows()].clip(0, len(weights) - 1)
+
+    def shares(classes: Array) -> Array:
+        pull = weights[classes] / np.bincount(batches, weights[classes]).clip(1e-30)[batches]
+        return np.asarray(np.bincount(classes, pull, len(weights)) / pull.sum())
+
+    rng = np.random.default_rng(0)
+    found = np.stack([shares(classes) for classes in (planned, *(rng.permutation(planned) for _ in range(_SHUFFLES)))])
+    moved, *by_chance = abs(found - found[1:].mean(0)).sum(1) / 2
+    return bool(moved > _MATTERS + max(by_chance))
+
+
 class LearnerScale:
     "The factor on each step of a Learner's fit."
 
@@ -96,7 +118,9 @@ class LearnerScale:
         try:
             return divisor_of(loss_func, learn.pred, learn.yb, is_batch_first)
         except TwoDivisors:
-            if plan.equal_weights and pulls_of(learn, LossFacts(), for_tags=False).has_class_weights:
+            facts = pulls_of(learn, LossFacts(), for_tags=False) if plan.equal_weights else LossFacts()
+            has_classes = tensors_in(learn.pred)[0].numel() > len(learn.yb[0])
+            if has_classes and facts.has_class_weights and _undoes_class_weights(plan, self.scale.catalog, facts):
                 raise ValueError(
                     "One term of the loss divides by the batch's total class weight, and another does not. So in "
                     "batches that a policy makes, the class weights would cancel. Give each sample's weight to "

@@ -7,8 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/learner_state.ipynb #e5177e97
 from array import array
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,13 @@ from torch import nn
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.batches import tensors_in
 from fastai_dynsample.data.loader import unwrap
-from fastai_dynsample.data.loss import is_stock, unwrapped
 from fastai_dynsample.data.source import generator_states, is_a, set_generator_states
-from fastai_dynsample.training.describing import arguments_of, attributes_of, layer_name, own_methods
-from fastai_dynsample.training.experiment import changes_training
+from fastai_dynsample.training.callback_state import CallbackStates, named_callbacks
+from fastai_dynsample.training.describing import layer_name
 from fastai_dynsample.training.packing import checksum
 from fastai_dynsample.training.step import real_loss
 
 # %% ../../nbs/training/learner_state.ipynb #ba2e3f28
-_CALLBACK_STATE = {
-    "GradientAccumulation": ("count",),
-    "TrackerCallback": ("best", "wait"),
-    "ShowGraphCallback": ("nb_batches",),
-}
 _ZERO = "zero"  # A gradient of zeros, which fastai's optimizers step with, unlike a missing one
 
 
@@ -89,40 +82,11 @@ def infinite_by_design(learn: Any) -> set[str]:
     return not_finite(learn) - diverged
 
 
-def _callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
-    "Each callback under a name that is the same when the script runs again."
-    counts = Counter[str]()
-    for cb in learn.cbs:
-        counts[name := type(cb).__name__] += 1
-        yield f"{name}/{counts[name]}", cb
-
-
-def _is_numbers(value: Any) -> bool:
-    "Is it a number or a tensor that can be set again? A parameter belongs to its module."
-    return isinstance(value, int | float | np.number | np.ndarray | torch.Tensor) and not isinstance(
-        value, nn.Parameter
-    )
-
-
-def callback_states(learn: Any) -> dict[str, Any]:
-    "Of fastai's callbacks that count or compare, of any with a `state_dict`, and of a user's that changes training."
-    states = {}
-    for key, cb in _callbacks(learn):
-        if hasattr(type(cb), "state_dict") and hasattr(type(cb), "load_state_dict"):
-            states[key] = cb.state_dict()
-        elif own_methods(cb) and changes_training(cb):
-            attributes = attributes_of(cb).items()
-            states[key] = {name: part for name, part in attributes if name != "run" and _is_numbers(part)}
-        elif names := [name for kind, names in _CALLBACK_STATE.items() if is_a(cb, kind) for name in names]:
-            states[key] = {name: vars(cb)[name] for name in names if name in vars(cb)}
-    return states
-
-
 def _per_step_lists(learn: Any) -> dict[str, list[Any]]:
     "The lists in which fastai keeps a number for each step."
     recorder = vars(learn).get("recorder")
     lists = {"lrs": recorder.lrs, "losses": recorder.losses} if recorder else {}
-    for key, cb in _callbacks(learn):
+    for key, cb in named_callbacks(learn):
         if is_a(cb, "ParamScheduler"):
             lists |= {f"{key}/{name}": values for name, values in cb.hps.items()}
     return lists
@@ -154,7 +118,7 @@ def _recorder_state(recorder: Any) -> dict[str, Any]:
     return {"iters": recorder.iters, "smooth": (recorder.smooth_loss.count, recorder.smooth_loss.val)}
 
 
-def learner_state(learn: Any, history: History) -> dict[str, Any]:
+def learner_state(learn: Any, history: History, callbacks: CallbackStates) -> dict[str, Any]:
     "What is the same on every rank."
     grads = [parameter.grad for parameter in get_model(learn.model).parameters()]
     scaler, recorder = vars(learn).get("scaler"), vars(learn).get("recorder")
@@ -163,7 +127,7 @@ def learner_state(learn: Any, history: History) -> dict[str, Any]:
         "optimizer": learn.opt.state_dict(),
         "grads": [grad if grad is None or grad.any() else _ZERO for grad in grads],
         "scaler": scaler and scaler.state_dict(),
-        "callbacks": callback_states(learn),
+        "callbacks": callbacks.read(),
         "recorder": recorder and _recorder_state(recorder),
         "history": history.read(learn),
         "position": {name: getattr(learn, name) for name in ("train_iter", "pct_train")},
@@ -171,10 +135,9 @@ def learner_state(learn: Any, history: History) -> dict[str, Any]:
 
 
 def set_weights(learn: Any, state: dict[str, Any], differing: Collection[str] = ()) -> None:
-    "Load the model. The loss is loaded if it is the saved one, and may have learned something."
-    keeps_loss = "loss" in differing or is_stock(unwrapped(real_loss(learn)[0])[0])
+    "Load the model. The loss is loaded if it is the saved one."
     for name, module in _modules(learn).items():
-        if name in state["modules"] and not (name == "loss" and keeps_loss):
+        if name in state["modules"] and not (name == "loss" and "loss" in differing):
             lazy = {key: value for key, value in module.state_dict().items() if nn.parameter.is_lazy(value)}
             module.load_state_dict(lazy | state["modules"][name])
 
@@ -198,18 +161,13 @@ def _set_optimizer(learn: Any, state: dict[str, Any], differing: Collection[str]
         scaler.load_state_dict(state["scaler"])
 
 
-def set_learner_state(learn: Any, state: dict[str, Any], history: History, differing: Collection[str]) -> None:
+def set_learner_state(
+    learn: Any, state: dict[str, Any], history: History, callbacks: CallbackStates, differing: Collection[str]
+) -> None:
     "The reverse of `learner_state`. In the `differing` groups of settings, the script's own stay."
     set_weights(learn, state, differing)
     _set_optimizer(learn, state, differing)
-    for key, cb in _callbacks(learn):
-        if (saved := state["callbacks"].get(key)) is None:
-            continue
-        if hasattr(type(cb), "load_state_dict"):
-            cb.load_state_dict(saved)
-        else:
-            given = arguments_of(cb) if "callbacks" in differing else {}
-            vars(cb).update(saved | given)
+    callbacks.restore(state["callbacks"])
     if (saved := state["recorder"]) and (recorder := vars(learn).get("recorder")):
         recorder.iters = saved["iters"]
         recorder.smooth_loss.count, recorder.smooth_loss.val = saved["smooth"]

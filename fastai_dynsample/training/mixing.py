@@ -27,7 +27,7 @@ class Mixing:
         self.mixer: Any = None  # Of the batch that is training, if one has mixed it
         self.state = torch.empty(0)  # Of the generator, as it was about to draw the partners
         self.own: tuple[Any, Any] | None = None  # Its `lam` and the batch's targets, while the loss is given others
-        self.is_checked = False
+        self.knows_pairs: bool | None = None  # Does it pair the rows as fastai does? Known from its first batch
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,28 +50,29 @@ class Mixing:
 
         return noted
 
-    def _check(self, partners: Tensor) -> None:
-        mixer, self.is_checked = self.mixer, True
+    def _are_its_pairs(self, partners: Tensor) -> bool:
+        mixer = self.mixer
         theirs = getattr(mixer, "yb1", (None,))[0]
         if isinstance(theirs, Tensor) and len(theirs) == len(partners):
             own = bare(theirs)[sent(partners.argsort(), theirs.device)]
             if not mixer.stack_y:
                 own = torch.lerp(bare(theirs), own, _by_row(bare(torch.as_tensor(mixer.lam)), own))
-            if torch.allclose(own, bare(self.learn.yb[0]), equal_nan=True):
-                return
-        raise ValueError(
-            f"{type(mixer).__name__} does not pair the rows as fastai's MixUp does, so the samples' weights cannot "
-            "follow their labels. Use MixUp or CutMix, or a policy that gives no weights."
-        )
+            return torch.allclose(own, bare(self.learn.yb[0]), equal_nan=True)
+        return False
 
-    def weights(self, weights: Array) -> Array | Tensor:
+    def weights(self, weights: Array, is_strict: bool) -> Array | Tensor:
         "The rows' weights, for samples with these. Until `undo`, the loss blends the labels to match."
         if (mixer := self.mixer) is None:
             return weights
         partners = torch.randperm(len(weights), generator=torch.Generator().set_state(self.state), device="cpu")
-        if not self.is_checked:
-            self._check(partners)
-        if weights.min() == weights.max():
+        if self.knows_pairs is None:
+            self.knows_pairs = self._are_its_pairs(partners)
+        if is_strict and not self.knows_pairs:  # Else the weights only stand for padding
+            raise ValueError(
+                f"{type(mixer).__name__} does not pair the rows as fastai's MixUp does, so the samples' weights cannot "
+                "follow their labels. Use MixUp or CutMix, or a policy that gives no weights."
+            )
+        if not self.knows_pairs or weights.min() == weights.max():
             return weights
         self.own, device = (mixer.lam, self.learn.yb), mixer.yb1[0].device
         lam = bare(torch.as_tensor(mixer.lam)).float().to(device)

@@ -27,13 +27,13 @@ from fastai_dynsample.data.feeds import Bookmark
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.loader import IndexedDL
 from fastai_dynsample.data.source import is_a
+from fastai_dynsample.training.callback_state import CallbackStates
 from fastai_dynsample.training.checkpoint_file import Contents, describe_fit
 from fastai_dynsample.training.experiment import batch_size_of, details_of, experiment_of, unequal
 from fastai_dynsample.training.files import check_writable
 from fastai_dynsample.training.learner import LearnerAdapter, Resumer
 from fastai_dynsample.training.learner_state import (
     History,
-    callback_states,
     device_of,
     infinite_by_design,
     learner_state,
@@ -97,6 +97,8 @@ class ResumableFit:
         self.saved: Contents | None = None  # Until it is loaded
         self.replaced: int | None = None  # The earlier fit whose end is the file, until this one saves
         self.history, self.may_be_infinite, self.has_diverged = History(), infinite_by_design(learn), False
+        self.callbacks = CallbackStates(learn)
+        self.mid_epoch_states: dict[str, Any] = {}  # Of the callbacks, until all have had this epoch's `before_train`
         self.loaded: set[int] = set()  # Where the latest batch's tensors are, while callbacks may be idle
         self.done = 0  # The epochs that need no training
         self.is_past = False  # Has the checkpoint got to the end of this fit, or beyond?
@@ -182,7 +184,7 @@ class ResumableFit:
         "Fail now on what would fail at the first save."
         if self.adapter is not None:
             self.adapter.run.state(all_ranks=False)
-        for name, state in callback_states(self.learn).items():
+        for name, state in self.callbacks.read().items():
             if checksum(state) is None:
                 raise TypeError(
                     f"The `state_dict` of {name.split('/')[0]} cannot be saved. Keep it to tensors, arrays, numbers, "
@@ -245,6 +247,8 @@ class ResumableFit:
     def watch_batches(self) -> None:
         "Put `learn.dl` behind a view that saves between batches, and starts at the bookmark."
         learn, bookmark, dl = self.learn, self.bookmark, self.learn.dl
+        self.callbacks.restore(self.mid_epoch_states)
+        self.mid_epoch_states = {}
         if not (self.every or bookmark.batches or self.entry["idle"]):
             return
         if self.adapter is not None or not (self.every or bookmark.batches):
@@ -329,7 +333,9 @@ class ResumableFit:
         changed = unequal(self.entry["details"], details_of(learn, self.loaders[0]))
         self.entry["changing"] = sorted({*self.entry["changing"], *changed})
         finished = not in_epoch and self._is_finished
-        return Contents(self.fits, epoch, finished, learner_state(learn, self.history), everyones, sampling, arrays)
+        return Contents(
+            self.fits, epoch, finished, learner_state(learn, self.history, self.callbacks), everyones, sampling, arrays
+        )
 
     def _write(self, contents: Contents | None) -> bool:
         if contents is None:
@@ -371,7 +377,8 @@ class ResumableFit:
             ranks.together(lambda: adapter.run.load(saved.sampling, saved.arrays, what))
             adapter.run.shared.loaded = False  # No `start_epoch` has to match it
         self.saved = None
-        set_learner_state(learn, saved.learner, self.history, self.differing)
+        set_learner_state(learn, saved.learner, self.history, self.callbacks, self.differing)
+        self.mid_epoch_states = saved.learner["callbacks"] if place is not None and adapter is not None else {}
         self._warm_up_loaders(saved.epoch)
         if mine is not None and place is not None:
             set_random_state(learn, self.loaders, place["random_at_start"])

@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../../nbs/training/weighing.ipynb #bdd4f828
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from typing import Any
@@ -60,12 +61,20 @@ _BY_THE_CALLBACK = (
 )
 
 
-def _refuse_second_pass(passes: Iterator[int], parameter: Tensor) -> None:
-    if next(passes) == 1:
-        raise ValueError(
-            "A callback runs a second backward pass in a step, as SAM and adversarial training do, and the samples' "
-            f"weights would reach only the first. {_BY_THE_CALLBACK}"
-        )
+def _refuse_second_pass(model: Any, parameter: Any) -> ExitStack:
+    "Until the result is closed. A penalty's own pass runs no model, and nor does gradient checkpointing."
+    hooks, passes, reruns = ExitStack(), count(), list[bool]()
+
+    def check(_: Tensor) -> None:
+        if next(passes) and any(reruns):
+            raise ValueError(
+                "A callback runs a second backward pass in a step, as SAM and adversarial training do, and the "
+                f"samples' weights would reach only the first. {_BY_THE_CALLBACK}"
+            )
+
+    hooks.enter_context(model.register_forward_pre_hook(lambda *_: reruns.append(torch.is_grad_enabled())))
+    hooks.enter_context(parameter.register_post_accumulate_grad_hook(check))
+    return hooks
 
 
 class Weigher:
@@ -82,7 +91,7 @@ class Weigher:
         self.passed: dict[Any, bool] = {}  # Forms of the step that are fine, and whether `loss_func` has side terms
         self.pending: Callable[[], None] | None = None  # What is left to do when the batch has its loss
         self.final_check: Callable[[], None] | None = None  # And when callbacks have had their say on that
-        self.watch: Any = None  # The handle of a hook that counts the examined batch's backward passes
+        self.watch = ExitStack()  # The hooks that count the examined batch's backward passes
 
     def begin(self, weights: Array | Tensor, examine: Callable[[], Examination]) -> None:
         "Call it when the model has run."
@@ -117,8 +126,7 @@ class Weigher:
     def forget_batch(self) -> None:
         self.pending = self.final_check = None
         self.rnn_gates = []
-        if self.watch is not None:
-            self.watch = self.watch.remove()
+        self.watch.close()
 
     def after_loss(self) -> None:
         if (pending := self.pending) is not None:
@@ -188,7 +196,7 @@ class Weigher:
             )
         nearest: list[Any] = parameters_below(paths.entered)[:1]
         for parameter in nearest:
-            self.watch = parameter.register_post_accumulate_grad_hook(partial(_refuse_second_pass, count()))
+            self.watch = _refuse_second_pass(self.learn.model, parameter)
 
     def _object(self, problem: str) -> None:
         if self.is_strict:

@@ -111,7 +111,7 @@ def test_a_shuffled_table_takes_a_whole_source_array_only_if_a_column_confirms_i
     other = np.random.default_rng(0).random(n)
     with pytest.raises(ValueError, match=r"pd.Series\(values, index=df.index\)"):
         learn.fit(1, cbs=WeightSamples(other))
-    for weights in pd.Series(other, index=df.index), df.w.to_numpy(), np.ones(n):
+    for weights in pd.Series(other, index=df.index), df.w.to_numpy(), np.ones(n), np.where(df.name == NAMES[0], 2.0, 1):
         learn.fit(1, cbs=WeightSamples(weights))
     learn.fit(1, cbs=(balance := BalanceClasses(labels=NAMES)))
     counts = balance.stats.to_df().groupby("label").seen.sum()

@@ -45,6 +45,7 @@ def smoothed_by_hand(pred, y):
 SOFTMAX = {
     "weights": (losses.CrossEntropyLossFlat(weight=WEIGHT), 0),
     "own weights": (lambda pred, y: (F.cross_entropy(pred, y, reduction="none") * WEIGHT[y]).mean(), 0),
+    "clamped": (lambda pred, y: F.nll_loss(pred.softmax(1).clamp(min=1e-7).log(), y, WEIGHT), 0),
     "wrapped": (dyn.UnreducedLoss(partial(F.cross_entropy, weight=WEIGHT)), 0),
     "smoothing": (losses.LabelSmoothingCrossEntropy(0.2), 0.2),
     "own smoothing": (smoothed_by_hand, 0.2),

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from fastai.callback.all import (
     GradientAccumulation,
     GradientClip,
     MixUp,
+    ParamScheduler,
     ProgressCallback,
     TerminateOnNaNCallback,
 )
@@ -71,6 +73,16 @@ class Stated(Callback):
     changes_training = True
 
 
+class Penalty(Callback):
+    """Its attribute has another name than its argument."""
+
+    def __init__(self, strength):
+        self.lam = strength
+
+    def after_loss(self):
+        self.learn.loss_grad = self.learn.loss_grad * (1 + self.lam)
+
+
 def smoothed(amount):
     return lambda pred, y: F.cross_entropy(pred, y, label_smoothing=amount)
 
@@ -113,6 +125,7 @@ CHANGES = [
     (*({"cbs": lambda n=n: [GradientAccumulation(n)]} for n in (16, 32)), "callbacks", "n_acc`: 16, not 32"),
     ({"cbs": lambda: [Noise(0.1)]}, {"cbs": lambda: [Noise(0.2)]}, "callbacks", "Noise.size"),
     ({"cbs": lambda: [Noise(0.1)]}, {}, "callbacks", "Noise"),
+    ({"cbs": lambda: [Penalty(0.1)]}, {"cbs": lambda: [Penalty(0.2)]}, "callbacks", "Penalty.lam"),
     ({}, {"cbs": lambda: [Decay()]}, "callbacks", "Decay"),
     ({}, {"cbs": lambda: [Stated()]}, "callbacks", "Stated"),
     ({"cbs": lambda: [pruning(0.01)]}, {"cbs": lambda: [pruning(0.02)]}, "policies", "when.limit`: 0.01, not 0.02"),
@@ -166,6 +179,83 @@ def test_a_callbacks_counters_are_restored_and_are_no_settings():
     Path("run").unlink()
     interrupted(fit, 22)
     assert torch.equal(fit(Cut()), want)
+
+
+class Anneal(Callback):
+    """It writes to a tensor that it shares with the loss, counts in `before_train`, and knows when it started."""
+
+    order = 100
+
+    def __init__(self, weight):
+        self.weight, self.scale = weight, 1.0
+
+    def before_fit(self):
+        self.started = time.perf_counter()
+
+    def before_train(self):
+        self.scale /= 2
+
+    def after_step(self):
+        self.weight.mul_(torch.tensor([1, 1, 1 + self.scale / 10]))
+
+
+class Log(Callback):
+    def __init__(self, run_name):
+        self.run_name, self.step = run_name, 0
+
+    def after_batch(self):
+        self.step += 1
+        self.data = {"step": self.step}
+
+
+def reweigh(cb):
+    if cb.epoch == 0:
+        cb.learn.loss_func.weight.copy_(torch.tensor([0.2, 1, 5]))
+
+
+@pytest.mark.parametrize("cbs", [
+    lambda weight: [Anneal(weight)],
+    lambda weight: [Anneal(weight), dyn.BalanceClasses()],
+    lambda weight: [Callback(after_epoch=reweigh)],
+    lambda weight: [Log(f"run {time.time()}")],
+    lambda weight: [ParamScheduler({"lr": lambda pos: [0.1, 0.01][int(2 * pos)]})],
+])  # fmt: skip
+def test_an_unchanged_script_ends_as_if_unbroken(cbs):
+    def fit(cut):
+        began, learn = time.perf_counter(), make_learner(loss_func=nn.CrossEntropyLoss(weight := torch.ones(3)))
+        learn.fit(3, cbs=[*(ours := cbs(weight)), Checkpoint("run", 4), cut])
+        assert vars(ours[0]).get("started", began) >= began
+        return parameters(learn)
+
+    want = fit(Cut())
+    Path("run").unlink()
+    interrupted(fit, 18)
+    assert torch.equal(fit(Cut()), want)
+
+
+class Logged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.history = []
+
+    def forward(self, pred, y):
+        self.history.append(len(self.history))
+        return F.cross_entropy(pred, y)
+
+
+@pytest.mark.parametrize("same_learner", [False, True])
+def test_what_a_fit_leaves_behind_is_no_setting_of_the_next(same_learner):
+    def cell(cut, learn=None):
+        learn, checkpoint = learn or make_learner(loss_func=Logged()), Checkpoint("run", 4)
+        learn.fit(1, cbs=[checkpoint, cut])
+        learn.validate()
+        learn.fit_one_cycle(2, cbs=[checkpoint, cut])
+        return parameters(learn)
+
+    want = cell(Cut())
+    Path("run").unlink()
+    interrupted(partial(cell, learn=(learn := make_learner(loss_func=Logged()))), 22)
+    assert torch.equal(cell(Cut(), learn if same_learner else None), want)
 
 
 def test_other_augmentation_is_another_experiment(files):

@@ -1,5 +1,7 @@
 """What a batch holds does not change the objective, and a weight of 0 teaches nothing."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from launch import Launch
 from objective import BS, Case, Net
 from support import parameters, quiet
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
@@ -113,6 +116,50 @@ def test_a_loss_whose_terms_divide_by_different_totals_is_refused():
     learner(X, Y, LabelSmoothingCrossEntropy()).fit(1, cbs=dyn.BatchByBin(Y))
 
 
+def test_but_not_if_the_batches_mix_the_classes_as_random_ones_do():
+    x, y, track = X.repeat(20, 1), Y.repeat(20), dyn.TrackSamples()
+    lengths = np.random.default_rng(0).integers(1, 50, len(y))
+    learner(x, y, LabelSmoothingCrossEntropy(weight=CLASS_WEIGHTS)).fit(1, cbs=[dyn.BatchByLength(lengths), track])
+    assert track.stats.seen.all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_function_of_the_mean_is_not_taken_for_class_weights(seed):
+    def fit(y):
+        learn = learner(X, y, lambda pred, y: (pred[:, 0] - y).square().mean().sqrt(), nn.Linear(X.shape[1], 1))
+        nn.init.constant_(learn.model.weight, 0.1 * seed), nn.init.constant_(learn.model.bias, 0.2)
+        learn.fit(1, 0.1, cbs=dyn.BatchByBin(Y, seed=seed))
+        return parameters(learn)
+
+    assert torch.equal(fit(Y), fit(Y.float()))
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.again, self.last = nn.Linear(X.shape[1], 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.last(self.again(checkpoint(self.again, self.first(x), use_reentrant=torch.is_grad_enabled())))
+
+
+def adding(term):
+    return Callback(after_loss=lambda cb: setattr(cb.learn, "loss_grad", cb.learn.loss_grad + term(cb.learn)))
+
+
+@pytest.mark.parametrize("term, is_refused", [
+    (lambda learn: (learn.model.first.weight @ learn.model.first.weight.T - torch.eye(8)).square().sum(), False),
+    (lambda learn: learn.model.last.weight.norm(dim=0).sum(), False),
+    (lambda learn: learn.model.first(learn.x).square().mean(), True),
+])  # fmt: skip
+def test_a_layer_as_wide_as_the_batch_does_not_make_a_penalty_a_term_of_the_batch(term, is_refused):
+    own_pass = Callback(after_backward=lambda cb: sum(p.abs().sum() for p in cb.model.parameters()).backward())
+    learn, weights = learner(X, Y, nn.CrossEntropyLoss(), Shared()), dyn.WeightSamples(1 + Y)
+    with pytest.raises(ValueError, match="A callback adds a term") if is_refused else contextlib.nullcontext():
+        learn.fit(1, cbs=[weights, adding(term), own_pass])
+    assert weights.stats.epochs == (not is_refused)
+
+
 def test_a_loss_that_compares_rows_is_left_as_it_is_in_batches_of_one_size():
     def pairs(pred, y):
         distances, same = (pred[:, None] - pred).square().sum(2), y[:, None] == y
@@ -184,6 +231,9 @@ def test_a_mixer_that_pairs_rows_in_its_own_way_is_refused():
 
     with pytest.raises(ValueError, match="Flips does not pair the rows"):
         image_learner(*TARGETS["classes"]).fit(1, cbs=[dyn.WeightSamples(WEIGHTS), Flips()])
+    bins = dyn.BatchByBin(np.arange(len(WEIGHTS)) % 2, last="pad")  # Padding alone gives no weights to follow
+    image_learner(*TARGETS["classes"]).fit(1, cbs=[bins, Flips()])
+    assert bins.stats.seen.all()
 
 
 class Recurrent(nn.Module):
