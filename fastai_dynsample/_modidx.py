@@ -2245,6 +2245,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'fastai_dynsample/training/passes.py'),
                                                   'fastai_dynsample.training.passes.Pass.__post_init__': ( 'training/passes.html#pass.__post_init__',
                                                                                                            'fastai_dynsample/training/passes.py'),
+                                                  'fastai_dynsample.training.passes.Pass.__setstate__': ( 'training/passes.html#pass.__setstate__',
+                                                                                                          'fastai_dynsample/training/passes.py'),
                                                   'fastai_dynsample.training.passes.Pass.exhausted': ( 'training/passes.html#pass.exhausted',
                                                                                                        'fastai_dynsample/training/passes.py'),
                                                   'fastai_dynsample.training.passes.Pass.indices_were_right': ( 'training/passes.html#pass.indices_were_right',

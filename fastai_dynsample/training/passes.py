@@ -45,6 +45,9 @@ class Pass:
     def __post_init__(self) -> None:
         self.next_call = {"weights": self.first, "update": self.first}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, watch=BackwardWatch())  # Its counts are those of one process
+
     def __len__(self) -> int:
         return self.plan.steps - self.first
 

@@ -65,6 +65,9 @@ def _refuse_second_pass(model: Any, parameter: Any) -> ExitStack:
     "Until the result is closed. A penalty's own pass runs no model, and nor does gradient checkpointing."
     hooks, passes, reruns = ExitStack(), count(), list[bool]()
 
+    def note(*_: Any) -> None:
+        reruns.append(torch.is_grad_enabled())
+
     def check(_: Tensor) -> None:
         if next(passes) and any(reruns):
             raise ValueError(
@@ -72,7 +75,7 @@ def _refuse_second_pass(model: Any, parameter: Any) -> ExitStack:
                 f"samples' weights would reach only the first. {_BY_THE_CALLBACK}"
             )
 
-    hooks.enter_context(model.register_forward_pre_hook(lambda *_: reruns.append(torch.is_grad_enabled())))
+    hooks.enter_context(torch.nn.Module.register_forward_pre_hook(model, note))  # A scripted model hides the method
     hooks.enter_context(parameter.register_post_accumulate_grad_hook(check))
     return hooks
 

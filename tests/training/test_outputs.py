@@ -528,6 +528,14 @@ def test_a_callbacks_second_pass_is_refused(events, message):
     assert not any(parameter._post_accumulate_grad_hooks for parameter in learn.model.parameters())
 
 
+def test_a_second_pass_through_a_scripted_model_is_refused():
+    model = torch.jit.script(nn.Sequential(nn.Flatten(), nn.Linear(B * B, B)))
+    learn = learner(model, F.cross_entropy, bs=3, cbs=[Callback(after_backward=lambda cb: again(cb).backward())])
+    with pytest.raises(ValueError, match="second backward pass"):
+        learn.fit(1, cbs=dyn.WeightSamples(WEIGHTS))
+    assert not model._forward_pre_hooks
+
+
 def test_a_head_inside_the_loss_is_refused_and_a_temperature_only_beside_weights_of_0():
     model = Model(lambda m, s, z, a: z)
     with pytest.raises(ValueError, match="applies `aux.weight`"):
