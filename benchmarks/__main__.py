@@ -19,6 +19,7 @@ from . import (
     people,
     rare,
     release,
+    saving,
     scale,
     trainer_overhead,
     trainers,
@@ -37,6 +38,7 @@ SUITES: dict[str, Suite] = {
     "other_tasks": other_tasks.runs,
     "overhead": overhead.runs,
     "trainer_overhead": trainer_overhead.runs,
+    "saving": saving.runs,
     "scale": scale.runs,
     "release": release.runs,
 }

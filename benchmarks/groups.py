@@ -75,7 +75,7 @@ def one_rank(rank: int, company: str, seed: int, folder: str) -> None:
     for _ in range(EPOCHS):
         for idx, xb, yb in loader:
             losses: Any = nn.functional.cross_entropy(model(xb), yb, reduction="none")
-            loader.loss(idx, losses).backward()
+            torch.autograd.backward(loader.loss(idx, losses))
             opt.step()
             opt.zero_grad()
             batches.append(idx.tolist())

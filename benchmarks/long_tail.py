@@ -29,14 +29,24 @@ METHODS: dict[str, Callable[[], list[Any]]] = {
     "BalanceClasses(), SkipNoisy()": lambda: [BalanceClasses(), SkipNoisy()],
     "AdjustLogits(), SkipNoisy()": lambda: [AdjustLogits(), SkipNoisy()],
 }
-FEW = ["plain", "BalanceClasses()", "AdjustLogits()", MILD]
+ADJUSTED = ["plain", "AdjustLogits()", "AdjustLogits(), SkipNoisy()"]
+FEW = ["plain", "BalanceClasses()", *ADJUSTED[1:], MILD]
+MOST = [method for method in METHODS if method != "BalanceClasses(), SkipNoisy()"]
 TASKS: dict[str, tuple[Callable[[], Data], int, list[str]]] = {  # The data, its ratio and the methods to try
-    "Banking77": (banking, 50, list(METHODS)[:6]),
-    "CIFAR-10, ResNet-18": (partial(cifar, "clean", model="resnet18"), 50, list(METHODS)[:6]),
-    "CIFAR-10, DINOv2": (partial(cifar, "clean"), 50, list(METHODS)[:6]),
+    "Banking77": (banking, 50, MOST),
+    "Banking77, smoothed": (banking, 50, ADJUSTED),
+    "CIFAR-10, ResNet-18": (partial(cifar, "clean", model="resnet18"), 50, MOST),
+    "CIFAR-10, ResNet-18, smoothed": (partial(cifar, "clean", model="resnet18"), 50, ADJUSTED),
+    "CIFAR-10, DINOv2": (partial(cifar, "clean"), 50, MOST),
+    "CIFAR-10, DINOv2, smoothed": (partial(cifar, "clean"), 50, ADJUSTED),
     "Fashion-MNIST": (fashion, 100, list(METHODS)),
     "Fashion-MNIST, smoothed": (fashion, 100, FEW),
 }
+FINE_TUNES = {"CIFAR-10, fine_tune": FEW, "CIFAR-10, fine_tune, smoothed": ADJUSTED}
+
+
+def loss_of(task: str) -> Any:
+    return LabelSmoothingCrossEntropy(0.1) if task.endswith("smoothed") else None
 
 
 def scored(method: str, labels: Tensor, probabilities: Tensor, y: Tensor) -> Result:
@@ -48,17 +58,19 @@ def scored(method: str, labels: Tensor, probabilities: Tensor, y: Tensor) -> Res
 def run(task: str, method: str, seed: int, quick: bool) -> Result:
     whole, ratio, _ = TASKS[task]
     data = long_tail(fashion(quick) if quick else whole(), seed, ratio)
-    options: dict[str, Any] = {"loss_func": LabelSmoothingCrossEntropy(0.1)} if task.endswith("smoothed") else {}
+    options: dict[str, Any] = {"loss_func": loss_of(task)}
     if method == "WeightedDL":
         options |= {"loader": gathering(WeightedDL), "wgts": 1 / np.bincount(data.y)[data.y]}
     learn = learner(data, seed, **options)
     return train(learn, 4 if quick else 12, METHODS[method](), score=partial(scored, method, data.y))
 
 
-def fine_tune(method: str, seed: int) -> Result:
+def fine_tune(task: str, method: str, seed: int) -> Result:
     table = cifar_table("reported")
     rows, labels = long_tail(Data((torch.arange(len(table)), torch.tensor(table.clean.to_numpy())), ()), seed, 50).train
-    return scored(method, labels, *fine_tuned(table.iloc[rows.numpy()], "clean", seed, METHODS[method]()))
+    return scored(
+        method, labels, *fine_tuned(table.iloc[rows.numpy()], "clean", seed, METHODS[method](), loss_of(task))
+    )
 
 
 def runs(quick: bool) -> Iterator[Run]:
@@ -66,5 +78,6 @@ def runs(quick: bool) -> Iterator[Run]:
         for task in ["Fashion-MNIST"] if quick else TASKS:
             for method in ["plain", "WeightedDL", MILD] if quick else TASKS[task][2]:
                 yield {"task": task, "method": method, "seed": seed}, partial(run, task, method, seed, quick)
-        for method in [] if quick else FEW:
-            yield {"task": "CIFAR-10, fine_tune", "method": method, "seed": seed}, partial(fine_tune, method, seed)
+        for task, methods in FINE_TUNES.items():
+            for method in [] if quick else methods:
+                yield {"task": task, "method": method, "seed": seed}, partial(fine_tune, task, method, seed)

@@ -110,7 +110,7 @@ def rare(positive: str, method: str, seed: int) -> Result:
     return result | audit_figures(hidden, score, is_issue) | shares
 
 
-def fine_tuned(rows: pd.DataFrame, labels: str, seed: int, policies: list[Any]) -> Any:
+def fine_tuned(rows: pd.DataFrame, labels: str, seed: int, policies: list[Any], loss_func: Any = None) -> Any:
     """The test predictions and targets of ResNet-18 at 64 pixels. The learning rates were chosen on the tuning rows."""
     from fastai.vision.all import ImageDataLoaders, Resize, vision_learner
 
@@ -120,7 +120,7 @@ def fine_tuned(rows: pd.DataFrame, labels: str, seed: int, policies: list[Any]) 
     dls = ImageDataLoaders.from_df(
         df, cifar_folder(), fn_col="file", label_col=labels, valid_col="is_valid", item_tfms=Resize(64), num_workers=0
     )
-    learn = quiet(vision_learner(dls, "resnet18.a1_in1k"))
+    learn = quiet(vision_learner(dls, "resnet18.a1_in1k", loss_func=loss_func))
     learn.model.to(memory_format=torch.channels_last)
     learn.fine_tune(3, 1e-2, lr_mult=2, cbs=policies)
     return learn.get_preds(dl=dls.test_dl(test, with_labels=True))

@@ -67,33 +67,53 @@ def positives(task: str, method: str, seed: int) -> Result:
     return {name: cost[name] for name in ("cpu_seconds", "passes")} | calibration(weights, probabilities, y)
 
 
-def tags(method: str, strength: float, seed: int) -> Result:
-    """Each method gets the whole correction, and half of it. Half was chosen on the last 8,000 training rows."""
+class SmoothedBCE(BCEWithLogitsLossFlat):
+    """Label smoothing of 0.1: the targets are 0.05 and 0.95."""
+
+    def __call__(self, pred: Tensor, y: Tensor) -> Any:
+        return super().__call__(pred, 0.9 * y + 0.05)
+
+
+TAGGING: dict[str, Callable[[], list[Any]]] = {
+    "plain": list,
+    "BalanceClasses()": lambda: [BalanceClasses()],
+    "AdjustLogits()": lambda: [AdjustLogits()],
+    "AdjustLogits(strength=1)": lambda: [AdjustLogits(strength=1)],
+}
+PEERS = {
+    "pos_weight": 1.0,
+    "pos_weight, its square root": 0.5,
+    "shifted afterwards": 1.0,
+    "shifted afterwards, by half": 0.5,
+}
+
+
+def tags(task: str, method: str, seed: int) -> Result:
+    """Each peer gets the whole correction, and half of it. Half was chosen on the last 8,000 training rows."""
     data = emotions()
-    shift = strength * data.y.mean(0).logit()
-    loss_func = BCEWithLogitsLossFlat(pos_weight=(-shift).exp() if method == "pos_weight" else None)
+    shift = PEERS.get(method, 0) * data.y.mean(0).logit()
+    loss = SmoothedBCE if task.endswith("smoothed") else BCEWithLogitsLossFlat
+    loss_func = loss(pos_weight=(-shift).exp() if method.startswith("pos_weight") else None)
     learn = learner(data, seed, model=partial(head, data.train[0].shape[1], len(shift)), loss_func=loss_func)
-    policies = {
-        "AdjustLogits": [AdjustLogits(strength=strength)],
-        "BalanceClasses": [BalanceClasses(strength=strength)],
-    }
 
     def score(probabilities: Tensor, y: Tensor) -> Result:
-        logits = probabilities.logit(1e-7) - shift * (method == "shifted afterwards")
+        logits = probabilities.logit(1e-7) - shift * method.startswith("shifted afterwards")
         return {
             "macro_f1": 100 * f1_score(y, logits > 0, average="macro", zero_division=0),
             "average_precision": 100 * average_precision_score(y, logits),
         }
 
-    return train(learn, 8, policies.get(method, []), score=score)
+    return train(learn, 8, TAGGING.get(method, list)(), score=score)
 
 
 def runs(quick: bool) -> Iterator[Run]:
-    corrections = [(method, s) for method in ("pos_weight", "AdjustLogits", "shifted afterwards") for s in (1.0, 0.5)]
     for seed in range(0 if quick else 3):  # Quick runs download nothing
         for task in "flights", "shirts":
             for method in POSITIVES:
                 yield {"task": task, "method": method, "seed": seed}, partial(positives, task, method, seed)
-        for method, strength in ("plain", 0.0), ("BalanceClasses", 1.0), *corrections:
-            key = {"task": "tags", "method": method, "strength": strength, "seed": seed}
-            yield key, partial(tags, method, strength, seed)
+        for task, methods in (
+            ("tags", [*TAGGING, *PEERS]),
+            ("tags, smoothed", ["plain", "AdjustLogits()", "pos_weight, its square root"]),
+        ):
+            for method in methods:
+                yield {"task": task, "method": method, "seed": seed}, partial(tags, task, method, seed)

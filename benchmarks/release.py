@@ -20,7 +20,7 @@ import numpy as np
 from . import scale
 from .runs import Result, Run
 
-RELEASE, ROOT = "084d162", Path(__file__).parents[1]
+RELEASE, ROOT = "4c97c65", Path(__file__).parents[1]
 M_MMAP_THRESHOLD = -3  # glibc maps fresh pages for each allocation over this setting
 MEMORY_SCRIPT = """
 import json, sys
