@@ -16,7 +16,14 @@ def pytest_collection_finish():
     import torch
 
     torch.set_num_threads(1)
-    gc.freeze()  # Spares the collector, here and in forked workers, from scanning the libraries again and again
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _only_new_objects_are_collected():
+    """Each `Trainer` fit collects garbage. This spares it, and forked workers, from scanning the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

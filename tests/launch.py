@@ -17,6 +17,8 @@ def run_scenarios(scenarios):
     results = {}
     gc.freeze()
     for name, scenario in scenarios:
+        gc.collect()
+        gc.freeze()  # As in conftest.py
         try:
             results[name] = scenario()
         except Exception as error:

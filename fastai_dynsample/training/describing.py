@@ -30,6 +30,7 @@ Named = Iterator[tuple[str, Any]]
 _MOST_PARTS, _DEPTH = 64, 4  # A longer list is known by its checksum, and deeper objects by their class
 _CODE = f"code of Python {sys.version_info.major}{sys.version_info.minor}"  # Another version compiles otherwise
 _NO_SETTINGS = ("training", "learn", "transformers_version")
+_STDLIB = sysconfig.get_path("stdlib")
 
 
 def is_own(function: Any) -> bool:
@@ -37,7 +38,7 @@ def is_own(function: Any) -> bool:
     if not inspect.isfunction(function) or (function.__module__ or "").startswith("fastai"):
         return False
     file = function.__code__.co_filename
-    return not ("-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+    return not ("-packages" in file or file.startswith(_STDLIB))
 
 
 def own_methods(obj: Any) -> dict[str, Any]:

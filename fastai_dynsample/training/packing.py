@@ -47,8 +47,8 @@ def pack(value: Any, arrays: dict[str, Array]) -> Any:
         return ["tensor", stored(raw), str(value.dtype).removeprefix("torch."), list(value.shape), value.is_cpu]
     if isinstance(value, np.random.Generator):
         return ["generator", pack(value.bit_generator.state, arrays)]
-    if _SEQUENCES.get(name) is kind:
-        return [name, [pack(part, arrays) for part in value]]
+    if _SEQUENCES.get(name) is kind:  # The state of a Python generator is hundreds of integers
+        return [name, [part if type(part) is int else pack(part, arrays) for part in value]]
     if kind is deque:
         return [name, pack(list(value), arrays), value.maxlen]
     if _MAPPINGS.get(name) is kind:

@@ -69,13 +69,14 @@ def interrupted(run, batches):
         run(Cut(batches))
 
 
-def assert_resumes(run, batches):
-    """`run(callback)` makes a Learner and fits it."""
+def assert_resumes(run, *cuts):
+    """`run(callback)` makes a Learner and fits it. Each of `cuts` is a number of batches to stop after."""
     want = run(Cut())
-    Path("run").unlink()
-    interrupted(run, batches)
-    got = run(Cut())
-    assert torch.equal(parameters(got), parameters(want)) and got.recorder.values == want.recorder.values
+    for batches in cuts:
+        Path("run").unlink()
+        interrupted(run, batches)
+        got = run(Cut())
+        assert torch.equal(parameters(got), parameters(want)) and got.recorder.values == want.recorder.values
 
 
 def test_it_does_not_change_a_fit():
@@ -243,7 +244,6 @@ def torch_adam(parameters, lr):
     return OptimWrapper(parameters, torch.optim.Adam, lr=lr)
 
 
-@pytest.mark.parametrize("batches", [12, 17])
 @pytest.mark.parametrize("learn, cbs", [
     (lambda: make_learner(loss_func=Tempered()), lambda: [MixUp()]),
     (lambda: make_learner(opt_func=torch_adam), list),
@@ -257,12 +257,12 @@ def torch_adam(parameters, lr):
     (make_learner, lambda: [SaveModelCallback(comp=np.greater)]),
     (make_learner, lambda: [EarlyStoppingCallback(min_delta=9, patience=2)]),
 ], )  # fmt: skip
-def test_it_resumes_exactly_beside(learn, cbs, batches):
+def test_it_resumes_exactly_beside(learn, cbs):
     def run(cut):
         (made := learn()).fit(4, cbs=[*cbs(), Checkpoint("run", 2), cut])
         return made
 
-    assert_resumes(run, batches)
+    assert_resumes(run, 12, 17)
 
 
 def test_a_fit_that_stopped_early_is_finished_and_one_that_ran_out_of_time_is_not():
