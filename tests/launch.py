@@ -15,6 +15,7 @@ from support import ROOT, assert_same_stats, run_ranks
 def run_scenarios(scenarios):
     """The script's side."""
     results = {}
+    gc.set_threshold(100_000)
     gc.freeze()
     for name, scenario in scenarios:
         gc.collect()

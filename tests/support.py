@@ -253,6 +253,7 @@ POLICIES = {
 }
 ARRANGE = ("cycle", "bins", "length", "tokens", "together", "custom", "composed")
 KEEP_THE_EPOCH = ("track", "weight", "adjust")
+ON_THREE_RANKS = (*ARRANGE, "track", "easy", "imbalance")  # Every way to form batches, and epochs of other lengths
 
 
 class SyncCounter(TorchFunctionMode):

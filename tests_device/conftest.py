@@ -9,6 +9,7 @@ import stand_in
 import torch
 
 torch.set_num_threads(1)
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

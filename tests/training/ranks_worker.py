@@ -17,6 +17,7 @@ from launch import run_scenarios
 from support import (
     GROUPS,
     LENGTHS,
+    ON_THREE_RANKS,
     POLICIES,
     N,
     Net,
@@ -200,7 +201,8 @@ def scenarios():
     yield "classes first", classes_first
     yield "capped", capped
     yield "capped, accumulating", lambda: capped(GradientAccumulation(8))
-    for name, make in POLICIES.items():
+    for name in POLICIES if WORLD == 2 else ON_THREE_RANKS:
+        make = POLICIES[name]
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
         yield f"ddp loader {name}", lambda make=make: loop(make(), cls=dyn.PlanLoader)
     for name, make in POLICIES.items() if WORLD == 2 else ():

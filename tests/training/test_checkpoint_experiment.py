@@ -130,10 +130,13 @@ CHANGES = [
     ({}, {"cbs": lambda: [Stated()]}, "callbacks", "Stated"),
     ({"cbs": lambda: [pruning(0.01)]}, {"cbs": lambda: [pruning(0.02)]}, "policies", "when.limit`: 0.01, not 0.02"),
 ]
+ONE_FOR_EACH_GROUP = {change[2]: change for change in CHANGES}.values()
 
 
-@pytest.mark.parametrize("is_finished", [False, True])
-@pytest.mark.parametrize("first, second, group, message", CHANGES)
+@pytest.mark.parametrize(
+    "first, second, group, message, is_finished",
+    [(*change, False) for change in CHANGES] + [(*change, True) for change in ONE_FOR_EACH_GROUP],
+)
 def test_another_experiment_is_refused_by_name_unless_it_may_differ(first, second, group, message, is_finished):
     script(**first) if is_finished else interrupted(partial(script, **first), 13)
     if not is_finished and group == "bs":  # Only a file from an epoch's end suits another

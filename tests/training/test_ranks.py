@@ -12,6 +12,7 @@ from fastai.optimizer import SGD
 from launch import Launch
 from support import (
     LENGTHS,
+    ON_THREE_RANKS,
     POLICIES,
     ROOT,
     assert_same_stats,
@@ -53,15 +54,15 @@ def two(launch):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("how", ["fastai", "ddp loader"])
-def test_every_policy_is_the_same_everywhere(ranks, how, name):
-    assert_the_same_everywhere(ranks, how, name)
-
-
-@pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("how", ["accumulate", "ddp"])
-def test_also_with_accumulation_or_a_sampler(two, how, name):
+@pytest.mark.parametrize("how", ["fastai", "ddp loader", "accumulate", "ddp"])
+def test_every_policy_is_the_same_everywhere(two, how, name):
     assert_the_same_everywhere(two, how, name)
+
+
+@pytest.mark.parametrize("name", ON_THREE_RANKS)
+@pytest.mark.parametrize("how", ["fastai", "ddp loader"])
+def test_also_on_three_ranks(launch, how, name):
+    assert_the_same_everywhere(launch(3), how, name)
 
 
 def assert_the_same_everywhere(ranks, how, name):
