@@ -10,9 +10,21 @@ with _warnings.catch_warnings():  # Torch warns of how fastai defines its layers
     _warnings.filterwarnings("ignore", "`torch.jit.script`")
     import fastai.layers as _  # noqa: F401
 
+from .adapters.learner.checkpoint.callback import Checkpoint
+from .adapters.learner.policy import SamplePolicy
+from .adapters.learner.saving import SaveSampling, load_sampling, save_sampling
+from .adapters.loop.plan_loader import PlanLoader
+from .adapters.loop.sampler import IndexedDataset, PlanSampler
+from .audit.fix import fix_labels
+from .audit.issues import label_issues
+from .audit.plots import plot_batches, plot_data_map, plot_sampling
+from .audit.show import show_samples
+from .core.checks import SamplingWarning
 from .core.stats import SampleStats
-from .data.loader import IndexedDL
-from .data.loss import UnreducedLoss
+from .engine.answers import Batches, Quotas
+from .loading.indexed import IndexedDL
+from .measure.unreduced import UnreducedLoss
+from .migrations.legacy import answer_to_old_paths
 from .policies.adjust import AdjustLogits
 from .policies.balance import BalanceClasses
 from .policies.bins import BatchByBin
@@ -26,17 +38,9 @@ from .policies.size import EpochSize
 from .policies.together import KeepTogether
 from .policies.track import TrackSamples
 from .policies.weight import WeightSamples
-from .report.audit import label_issues
-from .report.fix import fix_labels
-from .report.plots import plot_batches, plot_data_map, plot_sampling
-from .report.show import show_samples
-from .training.answers import Batches, Quotas
-from .training.checkpoint import Checkpoint
-from .training.plan_loader import PlanLoader
-from .training.policy import SamplePolicy
-from .training.sampler import IndexedDataset, PlanSampler
-from .training.saving import SaveSampling, load_sampling, save_sampling
 from .transforms import AugmentIf, SampleTransform
+
+answer_to_old_paths()
 
 __all__ = [
     "AdjustLogits",
@@ -59,6 +63,7 @@ __all__ = [
     "SamplePolicy",
     "SampleStats",
     "SampleTransform",
+    "SamplingWarning",
     "SaveSampling",
     "SkipEasy",
     "SkipNoisy",

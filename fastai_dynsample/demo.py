@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/demo.ipynb #dbb7fdec
+# %% ../nbs/demo.ipynb #fd54eda4
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.data import WeightedDL
 
+from fastai_dynsample.adapters.loop.sampler import PlanSampler
+from fastai_dynsample.audit.issues import label_issues
 from fastai_dynsample.demo_tasks import long_tail, moved_digits, with_wrong_labels
 from fastai_dynsample.policies.adjust import AdjustLogits
 from fastai_dynsample.policies.balance import BalanceClasses
@@ -21,8 +23,6 @@ from fastai_dynsample.policies.cycle import CycleClasses
 from fastai_dynsample.policies.easy import SkipEasy
 from fastai_dynsample.policies.noisy import SkipNoisy
 from fastai_dynsample.policies.track import TrackSamples
-from fastai_dynsample.report.audit import label_issues
-from fastai_dynsample.training.sampler import PlanSampler
 
 # %% ../nbs/demo.ipynb #d0fd1ffc
 _SEEDS = 0, 1, 2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/demo_tasks.ipynb #01098f06
+# %% ../nbs/demo_tasks.ipynb #76b26780
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.callback.core import TrainEvalCallback
-from fastai.callback.schedule import fit_one_cycle  # noqa: F401  Importing it gives Learner the method
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastai.torch_core import set_seed

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Sampling']
 
-# %% ../nbs/lightning.ipynb #d5b7b1c6
+# %% ../nbs/lightning.ipynb #7832c9a6
 import math
 import sys
-import warnings
 from typing import Any
 
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from fastai_dynsample.training.loop import join_ranks, passes_of
-from fastai_dynsample.training.pace import paced
-from fastai_dynsample.training.passes import Passes
-from fastai_dynsample.training.plan_loader import PlanLoader
+from fastai_dynsample.adapters.loop.calls import join_ranks, passes_of
+from fastai_dynsample.adapters.loop.passes import Passes
+from fastai_dynsample.adapters.loop.plan_loader import PlanLoader
+from fastai_dynsample.core.checks import warn
+from fastai_dynsample.engine.pace import paced
 
 # %% ../nbs/lightning.ipynb #d6899088
 try:
@@ -28,7 +28,7 @@ except ModuleNotFoundError as error:
         'Sampling needs Lightning. Install it with `pip install "fastai_dynsample[lightning]"`.', name=error.name
     ) from error
 
-# %% ../nbs/lightning.ipynb #53f0bc81
+# %% ../nbs/lightning.ipynb #282b9b59
 _FORMAT = 1  # Of the callback's part of a checkpoint
 _OLDEST = 2, 6  # Of Lightning
 
@@ -77,10 +77,9 @@ def _checked_loader(trainer: Any, epochs: int | None) -> PlanLoader:
             f"{run.ranks.world}. Make it in `train_dataloader`, and leave out `rank` and `world_size`."
         )
     if run.planner.n_epoch not in (None, epochs) and (epochs or 0) > 0 and not trainer.fast_dev_run:
-        warnings.warn(
+        warn(
             f"The PlanLoader has n_epoch={run.planner.n_epoch}, but the Trainer has max_epochs={epochs}. "
-            "`start`, `end` and schedules of the policies follow `n_epoch`.",
-            stacklevel=2,
+            "`start`, `end` and schedules of the policies follow `n_epoch`."
         )
     return loader
 
@@ -163,7 +162,7 @@ class _Schedules:
             config.frequency = frequency
         self.taken = []
 
-# %% ../nbs/lightning.ipynb #60cf94ec
+# %% ../nbs/lightning.ipynb #96025f6d
 class Sampling(Callback):
     "Makes Lightning follow the epochs of a `PlanLoader`: their lengths, validation, schedules and checkpoints."
 
@@ -277,10 +276,9 @@ class Sampling(Callback):
         has_schedule = any(config.interval == "step" for config in trainer.lr_scheduler_configs)
         if has_schedule and by_steps != by_epochs and by_steps != self._by_steps:
             ended, followed = ("max_steps", "max_epochs")[:: 1 if by_steps else -1]
-            warnings.warn(
+            warn(
                 f"`{ended}` ended the fit, but the learning rate followed `{followed}`, so its schedule did not reach "
-                "the end. When epochs change in length, set only one of the two.",
-                stacklevel=2,
+                "the end. When epochs change in length, set only one of the two."
             )
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SamplingTrainer']
 
-# %% ../nbs/transformers.ipynb #69b3e73c
+# %% ../nbs/transformers.ipynb #0b7325de
 import math
 import sys
 from collections.abc import Mapping
@@ -17,18 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastai_dynsample.adapters.loop.calls import checked_policies
+from fastai_dynsample.adapters.trainer.data import RestOfEpoch, TrainerData
+from fastai_dynsample.adapters.trainer.model_step import ModelStep, TrainerLoss
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.data.loss_facts import LossFacts
-from fastai_dynsample.data.source import check_map_style
-from fastai_dynsample.training.files import read_archive, write_archive
-from fastai_dynsample.training.formats import KIND
-from fastai_dynsample.training.loop import checked_policies
-from fastai_dynsample.training.model_step import ModelStep, TrainerLoss
-from fastai_dynsample.training.pace import Forecast, paced
-from fastai_dynsample.training.ranks import Ranks
-from fastai_dynsample.training.run import Run
-from fastai_dynsample.training.trainer_data import Batches, TrainerData
+from fastai_dynsample.engine.files import read_archive, write_archive
+from fastai_dynsample.engine.formats import KIND
+from fastai_dynsample.engine.pace import Forecast, paced
+from fastai_dynsample.engine.ranks import Ranks
+from fastai_dynsample.engine.run import Run
+from fastai_dynsample.loading.source import check_map_style
+from fastai_dynsample.measure.loss_facts import LossFacts
 
 # %% ../nbs/transformers.ipynb #79c3845e
 try:
@@ -84,7 +84,7 @@ class _Paced:
         for _ in range(paced(self.done, self.length, self.usual) - before):
             self.scheduler.step()
 
-# %% ../nbs/transformers.ipynb #a3aa5010
+# %% ../nbs/transformers.ipynb #a394b06f
 class _Fit(TrainerCallback):
     "One call of `train`. It comes before the other callbacks, so that they see each epoch as it is."
 
@@ -103,7 +103,10 @@ class _Fit(TrainerCallback):
         autocast = _HALVES.get(trainer.accelerator.mixed_precision)
         self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), data.feed.load)
         self.args, self.forecast = args, Forecast(run.planner)
-        self.batches, self.length = Batches(loader.dataset, 0), 0  # Of the epoch under way: what is left, and its whole
+        self.batches, self.length = (
+            RestOfEpoch(loader.dataset, 0),
+            0,
+        )  # Of the epoch under way: what is left, and its whole
         self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
         self.samples = 0
 
@@ -144,7 +147,7 @@ class _Fit(TrainerCallback):
         if not control.should_training_stop:  # Else a checkpoint may go on in it
             self.end_epoch()
 
-# %% ../nbs/transformers.ipynb #456978b2
+# %% ../nbs/transformers.ipynb #c11a4e91
 class SamplingTrainer(Trainer):
     "A `transformers.Trainer` whose `policies` decide which samples it trains on."
 
@@ -181,7 +184,9 @@ class SamplingTrainer(Trainer):
         self._fit = fit = _Fit(self, dataloader, None if args.max_steps > 0 else math.ceil(args.num_train_epochs))
         others = [callback for callback in self.callback_handler.callbacks if not isinstance(callback, _Fit)]
         self.callback_handler.callbacks = [fit, *others]
-        epochs, *rest = super().set_initial_training_values(args, Batches(dataloader.dataset, max(1, len(dataloader))))
+        epochs, *rest = super().set_initial_training_values(
+            args, RestOfEpoch(dataloader.dataset, max(1, len(dataloader)))
+        )
         return (sys.maxsize if args.max_steps > 0 else epochs, *rest)
 
     def _init_training_state(
@@ -241,7 +246,7 @@ class SamplingTrainer(Trainer):
         assert (fit := self._fit) is not None
         left = plan.steps - fit.run.step
         with closing(fit.data.batches(plan, fit.run.ranks.rank, fit.run.step)) as source:
-            fit.batches = Batches(fit.batches.dataset, left, source)
+            fit.batches = RestOfEpoch(fit.batches.dataset, left, source)
             sizes = {"steps_in_epoch": left, "num_update_steps_per_epoch": fit.updates(left)}
             super()._run_epoch(epoch=epoch, **arguments | sizes | {"train_dataloader": fit.batches})
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SampleTransform', 'AugmentIf']
 
-# %% ../nbs/transforms.ipynb #286207ac
+# %% ../nbs/transforms.ipynb #32a04c6b
 from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -15,12 +15,11 @@ import torch
 from fastai.learner import Learner
 from fasttransform import Pipeline, Transform
 
-from fastai_dynsample.core.checks import Array, mask
+from fastai_dynsample.adapters.learner.adapter import is_lr_find
+from fastai_dynsample.core.checks import Array, callers, mask
 from fastai_dynsample.core.stats import SampleStats, made_up, store_of
-from fastai_dynsample.data.devices import sent
-from fastai_dynsample.data.loader import training_batch
-from fastai_dynsample.data.source import callers
-from fastai_dynsample.training.learner import is_lr_find
+from fastai_dynsample.loading.indexed import training_batch
+from fastai_dynsample.tensors.devices import sent
 
 # %% ../nbs/transforms.ipynb #8a535f1c
 _NORMALIZE_ORDER = 99

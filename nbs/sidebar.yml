@@ -46,28 +46,28 @@ website:
               - policies/weight.ipynb
           - section: Labels, stats and plots
             contents:
-              - report/audit.ipynb
-              - report/fix.ipynb
-              - report/show.ipynb
-              - report/plots.ipynb
+              - audit/issues.ipynb
+              - audit/fix.ipynb
+              - audit/show.ipynb
+              - audit/plots.ipynb
               - core/stats.ipynb
           - section: Saving
             contents:
-              - training/checkpoint.ipynb
-              - training/saving.ipynb
+              - adapters/learner/checkpoint/callback.ipynb
+              - adapters/learner/saving.ipynb
           - section: Other trainers
             contents:
-              - training/plan_loader.ipynb
-              - training/sampler.ipynb
+              - adapters/loop/plan_loader.ipynb
+              - adapters/loop/sampler.ipynb
               - lightning.ipynb
               - transformers.ipynb
           - section: Building your own
             contents:
-              - training/policy.ipynb
-              - training/answers.ipynb
+              - adapters/learner/policy.ipynb
+              - engine/answers.ipynb
               - transforms.ipynb
-              - data/loader.ipynb
-              - data/loss.ipynb
+              - loading/indexed.ipynb
+              - measure/unreduced.ipynb
       - section: How it works
         contents:
           - how_it_works.ipynb

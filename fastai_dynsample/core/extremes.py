@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/extremes.ipynb #8ebcf01a
-import warnings
+# %% ../../nbs/core/extremes.ipynb #350b31ca
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits, forget, store_of
 
-# %% ../../nbs/core/extremes.ipynb #7e5440ca
+# %% ../../nbs/core/extremes.ipynb #7eb611f7
 _FEWEST = 16  # Fewer values do not show what is ordinary
 _LARGE_LOSS, _LARGE_LOGIT = 100, 30  # Ordinary classification stays below these
 
@@ -125,10 +124,9 @@ def screened(stats: SampleStats, visits: Visits) -> Visits:
         of_scores = "ordinary"
     if "diverged" not in (of_losses, of_scores):
         return replace(visits, rescaled="new scale" in (of_losses, of_scores))
-    warnings.warn(
+    warn(
         "This epoch's losses are far above those of any earlier one, as when training diverges. So they are left out "
         "of the stats, and no policy uses them. If the next epoch's are as large, they are recorded. Check the "
-        "learning rate.",
-        stacklevel=2,
+        "learning rate."
     )
     return replace(visits, loss=None if visits.loss is None else np.full_like(visits.loss, np.nan), diverged=True)

@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/labels.ipynb #d2d01f61
-import warnings
+# %% ../../nbs/core/labels.ipynb #aca9915e
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.core.checks import Array, where
+from fastai_dynsample.core.checks import Array, warn, where
 from fastai_dynsample.core.order import pick
 
-# %% ../../nbs/core/labels.ipynb #a2c91364
+# %% ../../nbs/core/labels.ipynb #671ce79d
 @dataclass(frozen=True, eq=False)
 class Classes:
     "One class a sample. Classes are numbered as they first appear, so no plan depends on how they are spelled."
@@ -108,17 +107,15 @@ def check_names(name: str, groups: AnyLabels, pool: Array, may_be_blank: bool = 
     if not may_be_blank:
         _refuse_missing(name, is_blank[pick(groups.codes, pool)], pool, len(groups.codes))
     elif is_blank.any():
-        warnings.warn(
+        warn(
             f"`{name}` has blank cells, which count as a value of their own: {groups.names[is_blank.argmax()]!r}. If "
-            "they are missing values, fill them in or remove those samples.",
-            stacklevel=2,
+            "they are missing values, fill them in or remove those samples."
         )
     if len(again := np.flatnonzero(names.duplicated())):
         first = int((names == names.iloc[again[0]]).all(axis=1).argmax())
-        warnings.warn(
+        warn(
             f"`{name}` has {groups.names[first]!r} and {groups.names[again[0]]!r}, which differ only in case, spaces "
-            f"or Unicode form ({len(again)} such in all). They count as two. If they are one, spell them alike.",
-            stacklevel=2,
+            f"or Unicode form ({len(again)} such in all). They count as two. If they are one, spell them alike."
         )
     return groups
 

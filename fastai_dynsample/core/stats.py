@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['SampleStats']
 
-# %% ../../nbs/core/stats.ipynb #d88bf4c2
+# %% ../../nbs/core/stats.ipynb #cc8a57f7
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,11 +15,11 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.core.order import index_order, ranges
 
-# %% ../../nbs/core/stats.ipynb #2b2c038d
+# %% ../../nbs/core/stats.ipynb #54947f40
 CHUNK = 1 << 16  # Samples worked on at a time, which bounds the temporary arrays
 
 
@@ -157,10 +156,9 @@ class Store:
         measured = self.read("label").copy()
         labels = self.dataset.stored_labels() if stored and self.dataset is not None and measured.min() < 0 else None
         if self.dataset is None:
-            warnings.warn(
+            warn(
                 "These stats were loaded without their data, so `item` is empty and classes are numbers. "
-                "Attach the policy to a Learner before `load_sampling`, or fit with it.",
-                stacklevel=3,
+                "Attach the policy to a Learner before `load_sampling`, or fit with it."
             )
         items = None if self.dataset is None else self.dataset.item_names()
         return {"item": items, "label": self.class_names(measured) if labels is None else labels}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/catalog.ipynb #a6b243ec
+# %% ../../nbs/data/catalog.ipynb #c2ba603c
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -18,8 +18,6 @@ import pandas as pd
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.labels import class_names
-from fastai_dynsample.data.collate import unwrap_subsets
-from fastai_dynsample.data.source import is_a
 from fastai_dynsample.data.targets import (
     Targets,
     input_files,
@@ -33,6 +31,8 @@ from fastai_dynsample.data.targets import (
     vocab_of,
 )
 from fastai_dynsample.data.values import column, combined, from_arrow
+from fastai_dynsample.loading.collate import unwrap_subsets
+from fastai_dynsample.loading.source import is_a
 
 # %% ../../nbs/data/catalog.ipynb #e0245ad5
 OTHER_LABELS = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/identity.ipynb #6030bb2a
+# %% ../../nbs/data/identity.ipynb #04e7120f
 import hashlib
 import os
 import zlib
@@ -22,12 +22,12 @@ from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.collate import is_plain, unwrap_subsets
-from fastai_dynsample.data.likeness import Columns, agreement, differ_by_chance, marks_of, sketches
-from fastai_dynsample.data.source import borrowed_rng, is_a
+from fastai_dynsample.data.likeness import Sketches, agreement, differ_by_chance, marks_of, sketches
 from fastai_dynsample.data.targets import label_list, label_reader, rows_of, some_labels, table_columns
-from fastai_dynsample.data.trials import unread
 from fastai_dynsample.data.values import column
+from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
+from fastai_dynsample.loading.source import borrowed_rng, is_a
+from fastai_dynsample.tensors.trials import unread
 
 # %% ../../nbs/data/identity.ipynb #410da1f2
 def _digest(parts: list[Any]) -> str:
@@ -85,7 +85,7 @@ def _fingerprint(catalog: Catalog) -> str:
         parts.append(np.array(some_labels(catalog.dataset, range(0, n, max(1, n // 32)))))
     return _digest(parts)
 
-# %% ../../nbs/data/identity.ipynb #76dd9ae9
+# %% ../../nbs/data/identity.ipynb #1b1238c0
 _SAMPLES = 32  # That stand for a dataset's contents
 _MOST_MARKED = 256  # A target with more values than this, such as a mask, is known only by those samples
 
@@ -142,7 +142,7 @@ def _label_marks(catalog: Catalog) -> Array | None:
     return None
 
 
-def _stored_inputs(catalog: Catalog) -> Columns:
+def _stored_inputs(catalog: Catalog) -> Sketches:
     "Sketches of some samples' inputs, as far as the dataset holds them ready."
     (root, positions), idx = unwrap_subsets(catalog.dataset), _chosen(catalog)
     rows = idx if positions is None else positions[idx]
@@ -162,7 +162,7 @@ def _stored_inputs(catalog: Catalog) -> Columns:
     return sketches([dict(zip(map(str, frame.columns), row)) for row in frame.itertuples(index=False, name=None)])
 
 
-def _loaded_parts(catalog: Catalog) -> tuple[Columns, Columns]:
+def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
     "Sketches of the inputs and the targets of some items. They load twice, and what comes out differently is left out."
     dataset, found = catalog.dataset, []
     as_validation = dataset.set_split_idx(1) if is_a(dataset, "Datasets") else nullcontext()
@@ -180,7 +180,7 @@ def _loaded_parts(catalog: Catalog) -> tuple[Columns, Columns]:
     inputs, targets = ({k: cells for k, cells in a.items() if cells == b.get(k)} for a, b in zip(*found))
     return inputs, targets
 
-# %% ../../nbs/data/identity.ipynb #647265d8
+# %% ../../nbs/data/identity.ipynb #45701784
 _MOST_CORRECTED = 0.25  # The share of labels that may differ in data that is still the same
 
 
@@ -193,8 +193,8 @@ class Identity:
     order: str | None = None
     marks: Array | None = None
     classes: list[int] = field(default_factory=list)  # A hash of each name in the vocab
-    inputs: Columns = field(default_factory=dict)
-    targets: Columns = field(default_factory=dict)
+    inputs: Sketches = field(default_factory=dict)
+    targets: Sketches = field(default_factory=dict)
     is_loaded: bool = False  # Do those include sketches of loaded items?
     catalog: Catalog | None = None  # While the data is at hand
 

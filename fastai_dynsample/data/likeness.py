@@ -20,8 +20,8 @@ from torch import Tensor
 
 from fastai_dynsample.core.checks import Array, as_array
 
-# %% ../../nbs/data/likeness.ipynb #137c0ce8
-Columns = dict[str, list[Any]]  # For each part of an item, a sketch for each sample: text, numbers or None
+# %% ../../nbs/data/likeness.ipynb #51a85ff5
+Sketches = dict[str, list[Any]]  # For each part of an item, a sketch for each sample: text, numbers or None
 
 _STRETCHES, _MOST_PARTS = 8, 32
 _FILE_NAME = re.compile(r"\S.*\.\w{2,4}")
@@ -66,7 +66,7 @@ def _parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _parts(part, f"{name}/{key}")
 
 
-def sketches(items: Sequence[Any], prefix: str = "") -> Columns:
+def sketches(items: Sequence[Any], prefix: str = "") -> Sketches:
     "Of some samples' `items`."
     found = [dict(_parts(item, prefix)) for item in items]
     return {
@@ -111,7 +111,7 @@ def _same(old: list[Any], new: list[Any]) -> bool | None:
     return False if isinstance(old[0], str) else _same_arrays(old, new)
 
 
-def agreement(old: Columns, new: Columns) -> bool | None:
+def agreement(old: Sketches, new: Sketches) -> bool | None:
     "Are most of the columns that can be compared the same? None if there is none."
     votes = [vote for name in old.keys() & new.keys() if (vote := _same(old[name], new[name])) is not None]
     return 2 * sum(votes) > len(votes) if votes else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/targets.ipynb #297f8034
+# %% ../../nbs/data/targets.ipynb #5ff2e5c6
 import os
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
@@ -20,9 +20,9 @@ from fastprogress.fastprogress import progress_bar
 from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
-from fastai_dynsample.data.collate import is_plain, unwrap_subsets
-from fastai_dynsample.data.source import author, borrowed_rng, is_a
 from fastai_dynsample.data.values import as_cell, column
+from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
+from fastai_dynsample.loading.source import author, borrowed_rng, is_a
 
 # %% ../../nbs/data/targets.ipynb #e2116ff5
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AdjustLogits']
 
-# %% ../../nbs/policies/adjust.ipynb #ccac26fd
+# %% ../../nbs/policies/adjust.ipynb #60965a0e
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some
 from fastai_dynsample.core.labels import Classes, Tags, as_labels
 from fastai_dynsample.core.priors import Memberships, as_logits, mixes_classes, rate_spread, shares_of
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/adjust.ipynb #1b3bd699
 _MOST_CLASSES = 10**7  # A larger whole number is a quantity

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['BalanceClasses']
 
-# %% ../../nbs/policies/balance.ipynb #655addc8
-import warnings
+# %% ../../nbs/policies/balance.ipynb #23d46849
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +17,11 @@ import pandas as pd
 
 from fastai_dynsample.core import quotas
 from fastai_dynsample.core.cells import Cells, gaps
-from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, by_class, choice, for_classes, number, whole
+from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, by_class, choice, for_classes, number, warn, whole
 from fastai_dynsample.core.labels import Classes, Tags, check_names
+from fastai_dynsample.engine.answers import Quotas
+from fastai_dynsample.engine.context import Context
 from fastai_dynsample.policies.turns import TakesTurns
-from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/balance.ipynb #37d9f948
 _MOST_MISSED = 0.25  # Whole groups may move a class's share by this much of it without a warning
@@ -38,7 +37,7 @@ class _Goal:
     sizes: Array
     groups: Classes | None = None  # The groups that the cells keep whole
 
-# %% ../../nbs/policies/balance.ipynb #aa386abe
+# %% ../../nbs/policies/balance.ipynb #88e97490
 class BalanceClasses(TakesTurns):
     "Gives rare classes a larger share of each epoch."
 
@@ -119,10 +118,7 @@ class BalanceClasses(TakesTurns):
             )
         strata = None if self.within is None else check_names("within", ctx.groups(self.within, "within"), ctx.pool)
         if strata is not None and (lacking := gaps(found, strata, ctx.pool)):
-            warnings.warn(
-                f"Some values of `within` lack a class, and are balanced among the classes that they have: {lacking}.",
-                stacklevel=2,
-            )
+            warn(f"Some values of `within` lack a class, and are balanced among the classes that they have: {lacking}.")
         cells = Cells.of(found, strata, ctx.pool, ctx.n)
         self._split = None if len(ctx.pool) == ctx.n else ctx.pool
         self._by_sample = self._by_group = _Goal(cells, self._goal_sizes(cells))
@@ -142,16 +138,14 @@ class BalanceClasses(TakesTurns):
             by_stratum = "To balance inside each value of a column, pass it as `within=`. " * (
                 is_combined and self.within is None
             )
-            warnings.warn(
+            warn(
                 f"Class {rarest}, so 'under' keeps {goal.sum():.0f} of {sizes.sum()} in an epoch. {by_stratum}Check "
-                "that class's labels, raise `ratio`, or use the mode 'both'.",
-                stacklevel=2,
+                "that class's labels, raise `ratio`, or use the mode 'both'."
             )
         elif sizes[at] <= _STRAY and goal[at] >= _MOST_REPEATS * sizes[at]:
-            warnings.warn(
+            warn(
                 f"Class {rarest}, which a balanced epoch draws {goal[at]:.0f} times. If that label is a typo, "
-                "correct it. Otherwise, raise `ratio` to limit the repeats.",
-                stacklevel=2,
+                "correct it. Otherwise, raise `ratio` to limit the repeats."
             )
 
     def _goal_sizes(self, cells: Cells) -> Array:
@@ -187,11 +181,10 @@ class BalanceClasses(TakesTurns):
         missed = (reached - wanted) / np.maximum(wanted, 1e-9)
         if abs(missed).max() > _MOST_MISSED:
             at = int(missed.argmin())
-            warnings.warn(
+            warn(
                 "The groups mix classes, and each counts as its rarest class. So BalanceClasses makes class "
                 f"{found.names[at]!r} {reached[at]:.1%} of the samples, and not {wanted[at]:.1%}. To even out the "
-                "classes inside groups, use AdjustLogits or WeightSamples.",
-                stacklevel=2,
+                "classes inside groups, use AdjustLogits or WeightSamples."
             )
 
     def class_quotas(self, ctx: Context) -> Quotas:

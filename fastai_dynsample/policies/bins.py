@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['BatchByBin']
 
-# %% ../../nbs/policies/bins.ipynb #f400701a
-import warnings
+# %% ../../nbs/policies/bins.ipynb #420f660f
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.arrange import Layout, by_length, cut_bins
-from fastai_dynsample.core.checks import Array, as_array, choice, whole
+from fastai_dynsample.core.checks import Array, as_array, choice, warn, whole
 from fastai_dynsample.core.labels import Classes, check_names
 from fastai_dynsample.core.order import stable_order
-from fastai_dynsample.training.answers import Batches
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.answers import Batches
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/bins.ipynb #857b0d97
 def _in_order(bins: Classes) -> Array:
@@ -31,7 +30,7 @@ def _in_order(bins: Classes) -> Array:
             return np.asarray(numbers.to_numpy().argsort(kind="stable").argsort().astype(codes.dtype)[codes])
     return codes
 
-# %% ../../nbs/policies/bins.ipynb #f7ab0b65
+# %% ../../nbs/policies/bins.ipynb #fcc851c3
 class BatchByBin(SamplePolicy):
     "Takes each batch from one bin, and trains the bins in order."
 
@@ -88,10 +87,7 @@ class BatchByBin(SamplePolicy):
             and sizes.max() >= ctx.bs
             and (small := np.count_nonzero((sizes > 0) & (sizes < ctx.bs)))
         ):
-            warnings.warn(
-                f"With last='drop', {small} bins do not train: the epoch has less than a batch of {ctx.bs} from each.",
-                stacklevel=2,
-            )
+            warn(f"With last='drop', {small} bins do not train: the epoch has less than a batch of {ctx.bs} from each.")
         plan = cut_bins(idx[stable_order(bins)], sizes, ctx.bs, self.last, min(self.min_bs, ctx.bs))
         plan = by_length(plan, Layout(ctx.bs, ctx.shuffle, lengths=ctx.lengths), ctx.rng)
         plan = plan.take(ctx.rng.permutation(plan.steps)) if self.shuffle_bins else plan

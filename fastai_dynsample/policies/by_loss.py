@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['SampleByLoss']
 
-# %% ../../nbs/policies/by_loss.ipynb #08a6ac30
+# %% ../../nbs/policies/by_loss.ipynb #bb907603
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array, amounts, choice, number
 from fastai_dynsample.core.draws import as_trusted
 from fastai_dynsample.core.order import pick, rank_share
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/by_loss.ipynb #78bd349b
 class SampleByLoss(SamplePolicy):

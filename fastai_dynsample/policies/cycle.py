@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['CycleClasses']
 
-# %% ../../nbs/policies/cycle.ipynb #d8632308
-import warnings
+# %% ../../nbs/policies/cycle.ipynb #9493c02e
 from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.checks import Array, whole
+from fastai_dynsample.core.checks import Array, warn, whole
 from fastai_dynsample.core.draws import cycle_classes
 from fastai_dynsample.core.labels import Tags, check_names
 from fastai_dynsample.core.order import ranges, stable_order, starts_of
+from fastai_dynsample.engine.answers import Batches, Quotas
+from fastai_dynsample.engine.context import Context
 from fastai_dynsample.policies.turns import TakesTurns
-from fastai_dynsample.training.answers import Batches, Quotas
-from fastai_dynsample.training.context import Context
 
-# %% ../../nbs/policies/cycle.ipynb #aecb0f03
+# %% ../../nbs/policies/cycle.ipynb #2fbd627f
 class CycleClasses(TakesTurns):
     "Makes every batch of a few classes, with equally many samples of each."
 
@@ -68,9 +67,7 @@ class CycleClasses(TakesTurns):
         live = live if self.shuffle else live[np.argsort(self._classes.ranks[live])]
         width = min(self.classes_per_batch, len(live))
         if width < self.classes_per_batch:
-            warnings.warn(
-                f"Only {width} classes have samples left, so CycleClasses makes smaller batches.", stacklevel=2
-            )
+            warn(f"Only {width} classes have samples left, so CycleClasses makes smaller batches.")
         size = width * self.per_class
         n_batches = max(1, round(ctx.resized((self.n_batches or -(-len(ctx.pool) // size)) * size) / size))
         slots = live[cycle_classes(self._served[live], width, n_batches, ctx.rng if self.shuffle else None)]

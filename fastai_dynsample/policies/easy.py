@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['SkipEasy']
 
-# %% ../../nbs/policies/easy.ipynb #9873f3f3
+# %% ../../nbs/policies/easy.ipynb #01f54337
 import math
 from typing import Literal
 
 import numpy as np
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.budget import enough_share, foresight, gradient_sizes, relative_losses
 from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
 from fastai_dynsample.core.extremes import tamed
 from fastai_dynsample.core.groups import group_means
 from fastai_dynsample.core.order import pick
-from fastai_dynsample.training.answers import Quotas
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.answers import Quotas
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/easy.ipynb #97fd126b
 _MEMORY = 0.25  # The weight of a sample's earlier losses in its smoothed loss

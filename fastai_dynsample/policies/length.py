@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['BatchByLength']
 
-# %% ../../nbs/policies/length.ipynb #1e2867ba
-import warnings
+# %% ../../nbs/policies/length.ipynb #b5c8d6d3
 from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.checks import Array, as_numbers, inside, number
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
+from fastai_dynsample.core.checks import Array, as_numbers, inside, number, warn
 from fastai_dynsample.core.lengths import Lengths, batches_by_length
-from fastai_dynsample.training.answers import Batches
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.answers import Batches
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/length.ipynb #90c55bdb
 def _first_of(bad: Array, ctx: Context) -> str:
@@ -41,7 +40,7 @@ def _as_lengths(given: Array, ctx: Context) -> Array:
         )
     return lengths
 
-# %% ../../nbs/policies/length.ipynb #a0b42f45
+# %% ../../nbs/policies/length.ipynb #6d96e92f
 class BatchByLength(SamplePolicy):
     "Makes batches of similar length, in random order. A fastai text loader needs no `lengths`."
 
@@ -82,10 +81,9 @@ class BatchByLength(SamplePolicy):
         if not ctx.may_leave_out:  # Else each epoch's samples are checked
             self._refuse_long_samples(ctx)
         if len(self._lengths.values) == 1 < len(ctx.pool):
-            warnings.warn(
+            warn(
                 f"Every sample has length {lengths[0]:.10g}, so BatchByLength saves no padding. Give the lengths of "
-                "the inputs before padding, and pad each batch in the collate function.",
-                stacklevel=2,
+                "the inputs before padding, and pad each batch in the collate function."
             )
 
     def _refuse_long_samples(self, ctx: Context) -> None:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['SkipNoisy']
 
-# %% ../../nbs/policies/noisy.ipynb #740f87b9
+# %% ../../nbs/policies/noisy.ipynb #57679e77
 import numpy as np
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.trust import revise_trust
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/noisy.ipynb #e3f08eab
 _BEFORE_DOUBTS, _BEFORE_SUSPECTS = 0.08, 0.15  # The shares of a first fit that pass before there are any

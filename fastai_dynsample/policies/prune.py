@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['PruneSamples']
 
-# %% ../../nbs/policies/prune.ipynb #1ed3f1a4
+# %% ../../nbs/policies/prune.ipynb #01cb3e30
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array, function, indices, mask, whole
 from fastai_dynsample.core.stats import SampleStats, only_of
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/prune.ipynb #2fd3c738
 class PruneSamples(SamplePolicy):

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['EpochSize']
 
-# %% ../../nbs/policies/size.ipynb #8b2696aa
+# %% ../../nbs/policies/size.ipynb #2668462a
 from fastai_dynsample.core.checks import whole
+from fastai_dynsample.engine.context import Context
 from fastai_dynsample.policies.turns import TakesTurns
-from fastai_dynsample.training.context import Context
 
 # %% ../../nbs/policies/size.ipynb #0e94f406
 class EpochSize(TakesTurns):

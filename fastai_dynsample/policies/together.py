@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['KeepTogether']
 
-# %% ../../nbs/policies/together.ipynb #14a8023a
+# %% ../../nbs/policies/together.ipynb #25677108
 from typing import Any
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.groups import refuse_large_groups
 from fastai_dynsample.core.labels import Classes, check_names
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/together.ipynb #59e588dc
 class KeepTogether(SamplePolicy):

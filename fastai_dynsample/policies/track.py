@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['TrackSamples']
 
-# %% ../../nbs/policies/track.ipynb #d97239e6
-from fastai_dynsample.training.policy import SamplePolicy
+# %% ../../nbs/policies/track.ipynb #721201fb
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 
 # %% ../../nbs/policies/track.ipynb #a8bc338b
 class TrackSamples(SamplePolicy):

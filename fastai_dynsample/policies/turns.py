@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/policies/turns.ipynb #8f2ae9eb
+# %% ../../nbs/policies/turns.ipynb #7c29d114
 import numpy as np
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.draws import advance_turns
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/turns.ipynb #d68b0f2d
 class TakesTurns(SamplePolicy):

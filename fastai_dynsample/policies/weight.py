@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['WeightSamples']
 
-# %% ../../nbs/policies/weight.ipynb #adf32bc9
+# %% ../../nbs/policies/weight.ipynb #aadbc324
 from typing import Any
 
 import numpy as np
 
+from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array, amounts, inside, vector
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.policy import SamplePolicy
+from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/weight.ipynb #401ac1c7
 class WeightSamples(SamplePolicy):

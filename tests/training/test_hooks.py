@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from adapters import ADAPTERS, DATA, LR, new_model, train
 from fastai.callback.all import Callback
 from fastai.tabular.all import Categorify, DataLoaders, Normalize, TabularDataLoaders, tabular_learner
+from fastai_dynsample.engine.context import Context
+from fastai_dynsample.engine.hooks import HOOKS
 from support import ROOT, N, fit, make_datasets_dls, make_learner, manual_source, quiet, tensors
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import fastai_dynsample as dyn
-from fastai_dynsample.training.context import Context
-from fastai_dynsample.training.hooks import HOOKS
 
 PACKAGE = ROOT / "fastai_dynsample"
 MANUAL = "".join(
     "".join(cell["source"])
-    for cell in json.loads((ROOT / "nbs/training/policy.ipynb").read_text(encoding="utf-8"))["cells"]
+    for cell in json.loads((ROOT / "nbs/adapters/learner/policy.ipynb").read_text(encoding="utf-8"))["cells"]
     if cell["cell_type"] == "markdown"
 )
 LABELS = DATA.tensors[1].numpy()
