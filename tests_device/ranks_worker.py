@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fastai_dynsample.engine.ranks import _all_gather
 from support import POLICIES, Net, tensors
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
+from fastai_dynsample.engine.ranks import _all_gather
 
 device = torch.device("cuda", dist.get_node_local_rank()) if sys.argv[1] == "nccl" else torch.device("cpu")
 if device.type == "cuda":

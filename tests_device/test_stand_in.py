@@ -5,9 +5,9 @@ import pytest
 import stand_in
 import torch
 from device_fits import learner_fit
-from fastai_dynsample.tensors import devices
 
 import fastai_dynsample as dyn
+from fastai_dynsample.tensors import devices
 
 
 @pytest.fixture

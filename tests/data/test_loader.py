@@ -6,11 +6,11 @@ import torch
 from fastai.callback.data import PartialDL, WeightedDL
 from fastai.data.all import DataLoader, DataLoaders, TfmdDL, set_seed
 from fastai.text.data import LMDataLoader
-from fastai_dynsample.loading.source import borrowed_rng, generator_states, set_generator_states
 from support import POLICIES, Items, N, fit, make_datasets_dls, make_dls, make_learner, run_python, tensors
 from torch.utils import data as tud
 
 from fastai_dynsample import BalanceClasses, IndexedDL, SampleByLoss, TrackSamples
+from fastai_dynsample.loading.source import borrowed_rng, generator_states, set_generator_states
 
 DATA = tud.TensorDataset(*tensors())
 

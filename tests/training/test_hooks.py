@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from adapters import ADAPTERS, DATA, LR, new_model, train
 from fastai.callback.all import Callback
 from fastai.tabular.all import Categorify, DataLoaders, Normalize, TabularDataLoaders, tabular_learner
-from fastai_dynsample.engine.context import Context
-from fastai_dynsample.engine.hooks import HOOKS
 from support import ROOT, N, fit, make_datasets_dls, make_learner, manual_source, quiet, tensors
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import fastai_dynsample as dyn
+from fastai_dynsample.engine.context import Context
+from fastai_dynsample.engine.hooks import HOOKS
 
 PACKAGE = ROOT / "fastai_dynsample"
 MANUAL = "".join(

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import torch
 from fastai.optimizer import SGD
-from fastai_dynsample.engine.ranks import _own_device
 from launch import Launch
 from support import (
     LENGTHS,
@@ -28,6 +27,7 @@ from support import (
 )
 
 import fastai_dynsample as dyn
+from fastai_dynsample.engine.ranks import _own_device
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from adapters import DATA, train
 from fastai.callback.all import Callback, CancelFitException, ShortEpochCallback
-from fastai_dynsample.tensors.packing import checksum, pack, unpack
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -17,6 +16,7 @@ from support import Alternate, N, fit, make_learner, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
+from fastai_dynsample.tensors.packing import checksum, pack, unpack
 
 
 def same(a, b):
