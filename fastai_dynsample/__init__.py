@@ -24,7 +24,8 @@ from .core.stats import SampleStats
 from .engine.answers import Batches, Quotas
 from .loading.indexed import IndexedDL
 from .measure.unreduced import UnreducedLoss
-from .migrations.legacy import answer_to_old_paths
+from .migrations import checkpoints, pickles, progress  # noqa: F401 (they register themselves)
+from .migrations.old_paths import answer_to_old_paths
 from .policies.adjust import AdjustLogits
 from .policies.balance import BalanceClasses
 from .policies.bins import BatchByBin

@@ -76,9 +76,9 @@ def _checked_loader(trainer: Any, epochs: int | None) -> PlanLoader:
             f"The strategy shares the data among {shares['num_replicas']} process(es), but the PlanLoader among "
             f"{run.ranks.world}. Make it in `train_dataloader`, and leave out `rank` and `world_size`."
         )
-    if run.planner.n_epoch not in (None, epochs) and (epochs or 0) > 0 and not trainer.fast_dev_run:
+    if run.team.n_epoch not in (None, epochs) and (epochs or 0) > 0 and not trainer.fast_dev_run:
         warn(
-            f"The PlanLoader has n_epoch={run.planner.n_epoch}, but the Trainer has max_epochs={epochs}. "
+            f"The PlanLoader has n_epoch={run.team.n_epoch}, but the Trainer has max_epochs={epochs}. "
             "`start`, `end` and schedules of the policies follow `n_epoch`."
         )
     return loader
@@ -199,7 +199,7 @@ class Sampling(Callback):
     def _take_up(self, trainer: Any) -> dict[str, Any]:
         "Find the loader, and give it any saved state."
         self._loader, self._usual = _checked_loader(trainer, self._epochs), trainer.num_training_batches
-        self._loader._is_followed = True
+        self._loader._guard.is_followed = True
         self._by_steps = trainer.max_steps == trainer.estimated_stepping_batches != -1
         saved, self._saved = self._saved, {}
         if saved:
@@ -287,7 +287,7 @@ class Sampling(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._loader is not None:
-            self._loader._is_followed = False
+            self._loader._guard.is_followed = False
             self._loader._feed.renew()  # As Lightning ends a DataLoader's persistent workers
 
     def _end(self) -> None:

@@ -17,16 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_dynsample.adapters.loop.calls import checked_policies
 from fastai_dynsample.adapters.trainer.data import RestOfEpoch, TrainerData
 from fastai_dynsample.adapters.trainer.model_step import ModelStep, TrainerLoss
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.engine.binding import checked_policies
 from fastai_dynsample.engine.files import read_archive, write_archive
 from fastai_dynsample.engine.formats import KIND
 from fastai_dynsample.engine.pace import Forecast, paced
+from fastai_dynsample.engine.progress import load_run, save_run
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.engine.run import Run
+from fastai_dynsample.engine.team import Team
 from fastai_dynsample.loading.source import check_map_style
 from fastai_dynsample.measure.loss_facts import LossFacts
 
@@ -95,14 +97,16 @@ class _Fit(TrainerCallback):
         self.data = data = TrainerData(loader, trainer.train_dataset if is_stock else loader.dataset, ranks.world)
         is_seeded = args.data_seed is not None or any(policy.seed is not None for policy in trainer.policies)
         seed = args.data_seed if is_seeded else args.seed
-        self.run = run = Run(trainer.policies, data.catalog, data.layout, n_epoch, ranks, seed, _loss_facts(trainer))
+        self.run = run = Run(
+            partial(Team, trainer.policies, data.catalog, data.layout, n_epoch, seed, _loss_facts(trainer)), ranks
+        )
         run.always_plan = not data.has_own_order
-        run.planner.warn_idle()
+        run.team.warn_idle()
         given = None if type(trainer).sample_losses is SamplingTrainer.sample_losses else trainer.sample_losses
         loss = TrainerLoss(args.label_smoothing_factor, trainer.compute_loss_func, given)
         autocast = _HALVES.get(trainer.accelerator.mixed_precision)
         self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), data.feed.load)
-        self.args, self.forecast = args, Forecast(run.planner)
+        self.args, self.forecast = args, Forecast(run.team)
         self.batches, self.length = (
             RestOfEpoch(loader.dataset, 0),
             0,
@@ -210,7 +214,7 @@ class SamplingTrainer(Trainer):
                 f"{checkpoint} holds no sampling state: the stock Trainer wrote it, or `save_only_model` was set. To "
                 "begin a new fit from its weights, use `from_pretrained` and leave out `resume_from_checkpoint`."
             )
-        fit.run.load(*read_archive(path, KIND), str(path))
+        load_run(fit.run, *read_archive(path, KIND), str(path))
         return fit.run.shared.next_epoch, 0  # The plan starts at the right batch, so the Trainer has none to skip
 
     # Epochs
@@ -311,9 +315,8 @@ class SamplingTrainer(Trainer):
         super()._save_optimizer_and_scheduler(output_dir)
         if self._fit is not None:
             run, group = self._fit.run, self.args.gradient_accumulation_steps
-            state = run.state(
-                True, run.step - run.step % group
-            )  # A checkpoint holds no gradients of an unfinished update
+            step = run.step - run.step % group  # A checkpoint holds no gradients of an unfinished update
+            state = save_run(run, all_ranks=True, step=step)
             if self.args.should_save:
                 write_archive(Path(output_dir) / _STATE_FILE, *state)
 

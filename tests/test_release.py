@@ -12,7 +12,7 @@ from fastai.learner import load_learner
 from release import EPOCHS, FOLDER, LAYOUTS, PAIRED, SAVED_AFTER, SINGLE, policies_for, sampler_for, train
 
 import fastai_dynsample as dyn
-from fastai_dynsample.engine.hooks import record_of
+from fastai_dynsample.engine.record import record_of
 
 PLANS = json.loads((FOLDER / "plans.json").read_text())
 SAVED = [*SINGLE, PAIRED[-1]]

@@ -23,7 +23,8 @@ from fastai_dynsample.core.noise import find_issues
 from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.engine.hooks import policies_in
 from fastai_dynsample.engine.planner import Planner
-from fastai_dynsample.engine.state import fork
+from fastai_dynsample.engine.snapshot import stand_in
+from fastai_dynsample.engine.team import Team
 
 # %% ../../nbs/audit/plots.ipynb #1dfcee7b
 _MOST_POINTS = 5000
@@ -125,9 +126,9 @@ def plot_batches(
     "The classes in each batch of an epoch. It does not train, load inputs or change the policies."
     if whole("epoch", epoch, 0) >= whole("n_epoch", n_epoch):
         raise ValueError(f"`epoch` must be less than `n_epoch`, got epoch={epoch} and n_epoch={n_epoch}.")
-    data, policies = TrainingData(vars(dls).get("loaders", [dls])), [fork(policy) for policy in policies_in(cbs)]
-    planner = Planner(policies, data.catalog, data.layout_for(policies, always=True), n_epoch)
-    plan, found = planner.plan(epoch, always=True).plan, planner.classes
+    data, policies = TrainingData(vars(dls).get("loaders", [dls])), [stand_in(policy) for policy in policies_in(cbs)]
+    team = Team(policies, data.catalog, data.layout_for(policies, always=True), n_epoch)
+    plan, found = Planner(team).plan(epoch, always=True).plan, team.balanced_classes
     assert plan is not None
     if labels is not None or found is None:
         given, pool = data.catalog.labels(labels), data.catalog.pool

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/audit/predict.ipynb #8977f7f9
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,10 @@ from fastai_dynsample.adapters.learner.loaders import TrainingData, View
 from fastai_dynsample.adapters.learner.reporter import BatchReporter, real_loss
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.extremes import tame_scores
-from fastai_dynsample.core.stats import SampleStats, record, store_of
+from fastai_dynsample.core.stats import SampleStats, record_visits, store_of
 from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.measure.ledger import Ledger, visits_in
-from fastai_dynsample.measure.scores import RowScores
-from fastai_dynsample.measure.tasks import find_logits, find_scorer, logits_in
+from fastai_dynsample.measure.recorder import RowRecorder
 
 # %% ../../nbs/audit/predict.ipynb #2ca921a6
 class _Unread(View):
@@ -40,10 +40,9 @@ class _ScoreRows(Callback):
 
     def __init__(self, loaded: TrainingData, reporter: BatchReporter) -> None:
         self.loaded, self.reporter = loaded, reporter
-        self.ledger = Ledger(loaded.catalog.n, False)
-        self.scorer: RowScores | str | None = None  # Or why there is none
+        self.row_recorder = RowRecorder()
+        self.row_recorder.ledger = Ledger(loaded.catalog.n, False)
         self.first_step: Examination | None = None
-        self.logits: Callable[[Any], Any] | None = None
         layout = Layout(loaded.source.layout.bs, shuffle=False, lengths=loaded.source.layout.lengths)
         self.plan = by_length(cut(loaded.catalog.pool, layout), layout, np.random.default_rng(0))
 
@@ -51,8 +50,8 @@ class _ScoreRows(Callback):
         for rows, batch in self.loaded.feed.batches(self.plan):
             self.rows = rows
             yield batch
-            if isinstance(self.scorer, str):  # Raised from a callback's event, it would name this class
-                raise ValueError(f"These labels cannot be audited: {self.scorer}")
+            if self.row_recorder.unscored:  # Raised from a callback's event, it would name this class
+                raise ValueError(f"These labels cannot be audited: {self.row_recorder.unscored}")
 
     def after_pred(self) -> None:
         if self.first_step is None:
@@ -60,20 +59,17 @@ class _ScoreRows(Callback):
             self.first_step = Examination(self.learn, real_loss(self.learn)[0], idx, load, self.order)
 
     def after_loss(self) -> None:
+        recorder, is_first = self.row_recorder, self.row_recorder.scorer is None
         if not len(self.learn.yb):
-            self.scorer = "the loader gives none. Make it with `test_dl(items, with_labels=True)`."
+            recorder.unscored = "the loader gives none. Make it with `test_dl(items, with_labels=True)`."
             return
-        if self.scorer is None and self.first_step is not None:
+        if is_first and self.first_step is not None:
             self.reporter.examine(self.first_step.as_the_loss_saw_it())
-            self.scorer = self.reporter.no_scores or None
-        report = self.reporter.report(len(self.rows.idx), first=self.scorer is None, shifted=False)
-        if self.scorer is None:
-            self.logits = report.logits or find_logits(report.pred, report.yb, report.losses)
-        pred = logits_in(report.pred, self.logits)
-        self.scorer = self.scorer or find_scorer(report.loss_func, pred, report.yb, report.losses)
-        if isinstance(self.scorer, RowScores):
-            entries = {} if report.losses is None else {"loss": (report.losses,)}
-            self.ledger.add(0, self.rows, {**entries, self.scorer.column: (pred, report.yb[0])}, self.scorer)
+        result = self.reporter.report(len(self.rows.idx), is_first, shifted=False)
+        if is_first:  # Rows with no loss of their own can still be scored
+            recorder.examine(replace(result, no_scores=self.reporter.no_scores))
+        if recorder.scorer is not None:
+            recorder.add(0, self.rows, result)
         self.learn.yb = ()  # With no targets, the Learner computes no metrics
 
 
@@ -98,7 +94,7 @@ def predicted_stats(learn: Any, dl: Any) -> SampleStats:
     with _keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
         view = _Unread(loaded.dl, scoring.batches, scoring.plan.steps)
         learn.get_preds(dl=view, cbs=scoring, reorder=False, act=noop, with_preds=False, with_targs=False)
-    tame_scores(visits := visits_in(scoring.ledger.read()))
-    record(stats, visits)
+    tame_scores(visits := visits_in(scoring.row_recorder.ledger.read()))
+    record_visits(stats, visits)
     store_of(stats).dataset, store_of(stats).is_predicted = loaded.catalog, True
     return stats

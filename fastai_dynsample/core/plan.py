@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/core/plan.ipynb #862362d9
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,6 +47,15 @@ class Plan:
                 )
         idx = indices(name, np.concatenate(parts) if parts else [], n)
         return cls.of(idx, np.array([len(part) for part in parts], np.int64))
+
+    def to_plain(self) -> dict[str, Any]:
+        "For a file."
+        idx = self.idx.astype(np.int32) if self.idx.max(initial=0) < 2**31 else self.idx
+        return {**{part.name: getattr(self, part.name) for part in fields(self)}, "idx": idx}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Plan":
+        return cls(**{**plain, "idx": plain["idx"].astype(np.int64)})
 
     @property
     def steps(self) -> int:

@@ -5,11 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/quotas.ipynb #5ecbd5a2
+# %% ../../nbs/core/quotas.ipynb #ee1b7088
+from dataclasses import dataclass, replace
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.checks import Array, some
+from fastai_dynsample.core.labels import Classes, Tags, as_keys
+from fastai_dynsample.core.order import pick
 
 # %% ../../nbs/core/quotas.ipynb #97162632
 def _by_largest_remainder(exact: Array, total: int, rng: np.random.Generator) -> Array:
@@ -102,3 +107,84 @@ def repeat_sizes(sizes: Array, frequencies: Array, commonest: Array, mode: str, 
     else:
         unit = over_stratum(np.fmax, factors, strata) if mode == "under" else np.ones(len(sizes))
     return np.asarray(sizes * factors / unit)
+
+# %% ../../nbs/core/quotas.ipynb #770eb0df
+def _by_rarest_tag(tags: Tags, strata: Array, pool: Array) -> tuple[Classes, Array]:
+    "Samples by their rarest label's count in their stratum, and each stratum's top count, for those with no label."
+    tag_strata = strata[tags.idx]
+    pairs = pd.factorize(tag_strata.astype(np.int64) * len(tags.names) + tags.codes)[0]
+    counts, commonest = np.bincount(pairs)[pairs], np.ones(strata.max() + 1, np.int64)
+    np.maximum.at(commonest, tag_strata, counts)
+    rarest = commonest[strata]
+    np.minimum.at(rarest, tags.idx, counts)
+    return as_keys("labels", rarest, pool), commonest
+
+
+def _pairs(found: Classes | Tags, pool: Array) -> tuple[Array, Array]:
+    "A sample and a label, for each label of each sample."
+    return (found.idx, found.codes) if isinstance(found, Tags) else (pool, pick(found.codes, pool))
+
+
+def _as_classes(codes: Array, names: Any, pool: Array, n: int) -> Classes:
+    "`codes`, which follow `pool`, as classes that are in sorted order."
+    by_idx = np.zeros(n, np.int32)
+    by_idx[pool] = codes
+    return Classes(by_idx, names, np.bincount(codes), np.arange(len(names)))
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    "Each sample's cell, and what each cell is. The cells of a class are neighbours, so rounding keeps its total."
+
+    classes: Classes  # With strata, a cell's name is a pair of its stratum and its class
+    strata: Array  # Each cell's stratum
+    labels: Array  # Each cell's class. For tags: the count of its samples' rarest label
+    commonest: Array | None = None  # For tags: the count of the commonest label in each cell's stratum
+
+    @classmethod
+    def of(cls, found: Classes | Tags, strata: Classes | None, pool: Array, n: int) -> "Cells":
+        if isinstance(found, Tags):
+            classes, commonest = _by_rarest_tag(found, np.zeros(n, np.int32) if strata is None else strata.codes, pool)
+            cells = cls.of(classes, strata, pool, n)
+            return replace(cells, labels=np.array(classes.names)[cells.labels], commonest=commonest[cells.strata])
+        if strata is None:
+            return cls(found, np.zeros(len(found.names), np.int64), np.arange(len(found.names)))
+        keys = pick(found.codes, pool).astype(np.int64) * len(strata.names) + pick(strata.codes, pool)
+        codes, keys = pd.factorize(keys, sort=True)
+        parts = np.divmod(keys, len(strata.names))[::-1]
+        levels = [pd.Index(side.names, tupleize_cols=False) for side in (strata, found)]
+        return cls(_as_classes(codes, pd.MultiIndex(levels, parts, verify_integrity=False), pool, n), *parts)
+
+    def by_group(self, groups: Classes, pool: Array) -> "Cells":
+        "The cells when all samples of a group are in the rarest cell among them."
+        classes, group_codes = self.classes, pick(groups.codes, pool)
+        rarest_first = np.argsort(classes.sizes if self.commonest is None else self.labels, kind="stable")
+        least = np.full(len(groups.sizes), len(rarest_first))
+        np.minimum.at(least, group_codes, np.argsort(rarest_first)[pick(classes.codes, pool)])
+        codes, kept = pd.factorize(rarest_first[least[group_codes]], sort=True)
+        names = pd.Index(classes.names, tupleize_cols=False) if isinstance(classes.names, list) else classes.names
+        commonest = None if self.commonest is None else self.commonest[kept]
+        regrouped = _as_classes(codes, names[kept], pool, len(classes.codes))
+        return Cells(regrouped, self.strata[kept], self.labels[kept], commonest)
+
+    def rates(self, counts: Array, found: Classes | Tags, pool: Array) -> Array:
+        "The mean visits to a sample of each class or tag, if the cells get `counts` draws."
+        idx, codes = _pairs(found, pool)
+        visits = (counts / self.classes.sizes)[self.classes.codes[idx]]
+        return np.asarray(np.bincount(codes, visits) / np.bincount(codes))
+
+
+_MOST_NAMED = 5
+
+
+def gaps(found: Classes | Tags, strata: Classes, pool: Array) -> str:
+    "Which strata lack which classes, in words. Empty if none does."
+    idx, codes = _pairs(found, pool)
+    count = len(found.names)
+    stratum, label = np.divmod(pd.unique(strata.codes[idx].astype(np.int64) * count + codes), count)
+    lacking = np.flatnonzero(np.bincount(stratum, minlength=len(strata.names)) < count)
+    shown = lacking[:_MOST_NAMED]
+    absent = [[found.names[code] for code in np.setdiff1d(range(count), label[stratum == at])] for at in shown]
+    named = [f"{strata.names[at]!r} has no {some(names)}" for at, names in zip(shown, absent)]
+    more = len(lacking) - len(named)
+    return "; ".join([*named, f"{more} more lack a class"] if more else named)

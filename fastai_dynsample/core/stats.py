@@ -18,6 +18,7 @@ import pandas as pd
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.core.order import index_order, ranges
+from fastai_dynsample.core.versions import from_pickle, to_pickle
 
 # %% ../../nbs/core/stats.ipynb #54947f40
 CHUNK = 1 << 16  # Samples worked on at a time, which bounds the temporary arrays
@@ -99,7 +100,8 @@ _DOUBT_BLANKS: dict[str, np.generic] = {
 STORED_BLANKS = BLANKS | _DOUBT_BLANKS
 DOUBTED_TASKS = ("tags", "values", "positions")
 _NOT_IN_THE_TABLE = ("scored", "recent_margin", "label", "rival")
-FIELD_OF_KEY = {"_scored": "scored", "_trend": "recent_margin", "_label": "label", "_rival": "rival"}  # In saved state
+
+_PICKLED = ("arrays", "history", "task", "unscored", "levels", "is_predicted")  # Of a `Store`
 
 
 @dataclass(eq=False)
@@ -117,11 +119,9 @@ class Store:
     levels: dict[str, Any] = field(default_factory=dict)  # How large losses and scores have been: see `extremes`
     is_predicted: bool = False  # Are these from one pass of prediction, and not from training?
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "dataset": None}
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        return Store(**{**copy.deepcopy(self.__getstate__(), memo), "dataset": self.dataset})
+        own = copy.deepcopy({**vars(self), "dataset": None}, memo)
+        return Store(**{**own, "dataset": self.dataset})
 
     @property
     def classified(self) -> bool:
@@ -211,11 +211,18 @@ class SampleStats:
     def __repr__(self) -> str:
         return f"SampleStats({self.n} samples, {self.epochs} epochs, {self.seen.sum()} visits)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return to_pickle({**vars(self), "_store": {name: getattr(self._store, name) for name in _PICKLED}})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_store" not in state:  # Pickled in format 1
-            arrays = {FIELD_OF_KEY.get(key, key): array for key, array in state["_arrays"].items()}
-            state = {"n": state["n"], "epochs": state["epochs"], "_store": Store(state["n"], arrays, state["_history"])}
-        self.__dict__.update(state)
+        state = from_pickle("SampleStats", state)
+        vars(self).update(state, _store=Store(state["n"], **state["_store"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SampleStats":
+        "Unlike a pickle, a copy still knows its dataset."
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     @property
     def has_loss(self) -> Array:
@@ -230,7 +237,7 @@ class SampleStats:
         return pd.DataFrame({**store.identity(), **fields}, index=pd.RangeIndex(self.n, name="idx"))
 
 # %% ../../nbs/core/stats.ipynb #b7f21933
-def record(stats: SampleStats, visits: Visits) -> None:
+def record_visits(stats: SampleStats, visits: Visits) -> None:
     "Add one epoch. A NaN or infinite value counts as a visit and changes nothing else."
     store = store_of(stats)
     np.add.at(store.writable("seen"), visits.idx, np.int32(1))

@@ -9,9 +9,9 @@ __all__ = []
 import hashlib
 import os
 import zlib
-from collections.abc import Mapping, Sized
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from numbers import Real
 from pathlib import PurePath
 from typing import Any
@@ -20,27 +20,21 @@ import numpy as np
 import pandas as pd
 from torch.utils import data as tud
 
-from fastai_dynsample.core.checks import Array, as_array
+from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.versions import upgraded
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.likeness import Sketches, agreement, differ_by_chance, marks_of, sketches
-from fastai_dynsample.data.targets import label_list, label_reader, rows_of, some_labels, table_columns
-from fastai_dynsample.data.values import column
+from fastai_dynsample.data.sketches import Sketches, agreement, differ_by_chance, marks_of, sketches
+from fastai_dynsample.data.targets import label_list, label_reader, rows_of, table_columns
 from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
 from fastai_dynsample.loading.source import borrowed_rng, is_a
 from fastai_dynsample.tensors.trials import unread
 
-# %% ../../nbs/data/identity.ipynb #410da1f2
-def _digest(parts: list[Any]) -> str:
+# %% ../../nbs/data/identity.ipynb #a9d3151d
+def digest_of(parts: list[Any]) -> str:
     return hashlib.sha256(b"|".join(part.tobytes() for part in parts if part is not None)).hexdigest()[:32]
 
 
-def _token(item: Any) -> str:
-    if isinstance(item, str | PurePath):
-        return "/".join(PurePath(item).parts[-2:])
-    return str(item) if isinstance(item, int | np.integer) else ""
-
-
-def _split_parts(catalog: Catalog) -> list[Any]:
+def split_parts(catalog: Catalog) -> list[Any]:
     "The length, the samples' rows in their source, and a DataFrame's index."
     is_table, items = is_a(unwrap_subsets(catalog.dataset)[0], "Tabular"), catalog.items
     parts = [np.array([catalog.n]), catalog.usable, None if is_table or not catalog.split else catalog.split[0]]
@@ -48,42 +42,6 @@ def _split_parts(catalog: Catalog) -> list[Any]:
         parts.append(np.array([str(label) for label in items.index[:: max(1, catalog.n // 256)]]))
         parts.append(items.index.to_numpy(np.int64) if items.index.dtype.kind in "iu" else None)
     return parts
-
-
-def _targets_in_format_1(catalog: Catalog) -> Any:
-    "A dataset's `.targets` as that read them: a DataFrame as a matrix, and a dict as its keys."
-    root, positions = unwrap_subsets(catalog.dataset)
-    targets = getattr(root, "targets", None)
-    if (
-        not isinstance(targets, Sized)
-        or len(targets) != len(root)
-        or getattr(root, "target_transform", None) is not None
-    ):
-        return None
-    if isinstance(targets, list | tuple):
-        targets = [tuple(target) if isinstance(target, Mapping) else target for target in targets]
-    with suppress(ValueError):
-        values = targets.to_numpy() if isinstance(targets, pd.DataFrame) else column(targets)
-        return values if positions is None else values[positions]
-    return None
-
-
-def _fingerprint(catalog: Catalog) -> str:
-    "All that format 1 knew of the data, so it must not change: a digest of the split and of some names and labels."
-    root, n, parts = unwrap_subsets(catalog.dataset)[0], catalog.n, _split_parts(catalog)
-    some, is_joined = slice(None, None, max(1, n // 256)), is_plain(root, tud.ConcatDataset)
-    if isinstance(catalog.items, pd.DataFrame):
-        parts.append(root.targ.to_numpy(np.float32)[some] if is_a(root, "Tabular") else None)
-    elif catalog.items is not None and not is_joined:
-        parts.append(np.array([_token(catalog.items[i]) for i in range(n)[some]]))
-    elif is_plain(root, tud.TensorDataset):
-        with np.errstate(over="ignore"):
-            parts += [as_array(t[:: max(1, len(t) // 32)]).astype(np.float16) for t in root.tensors]
-    elif (targets := _targets_in_format_1(catalog)) is not None:
-        parts.append(np.array([str(value) for value in targets[some]]))
-    if is_a(catalog.dataset, "Datasets") and catalog.vocab and any(is_a(t, "Categorize") for t in label_list(root).fs):
-        parts.append(np.array(some_labels(catalog.dataset, range(0, n, max(1, n // 32)))))
-    return _digest(parts)
 
 # %% ../../nbs/data/identity.ipynb #1b1238c0
 _SAMPLES = 32  # That stand for a dataset's contents
@@ -111,7 +69,7 @@ def _order(catalog: Catalog) -> str:
     names = [path.rpartition("/")[2] for path in paths]
     if len(set(names)) < len(set(paths)):
         names = ["/".join(path.split("/")[-2:]) for path in paths]
-    return _digest([*_split_parts(catalog), np.array([zlib.crc32("/".join(names).encode(errors="replace"))])])
+    return digest_of([*split_parts(catalog), np.array([zlib.crc32("/".join(names).encode(errors="replace"))])])
 
 
 def _numbers_of(dataset: Any) -> Array | None:
@@ -162,6 +120,18 @@ def _stored_inputs(catalog: Catalog) -> Sketches:
     return sketches([dict(zip(map(str, frame.columns), row)) for row in frame.itertuples(index=False, name=None)])
 
 
+def _stored_targets(catalog: Catalog) -> Sketches:
+    "The same for targets that are too large for `marks`, such as masks."
+    (root, positions), idx = unwrap_subsets(catalog.dataset), _chosen(catalog)
+    rows = idx if positions is None else positions[idx]
+    return sketches([root.tensors[-1][row] for row in rows.tolist()]) if is_plain(root, tud.TensorDataset) else {}
+
+
+def stored_only(found: Sketches) -> Sketches:
+    "Without the sketches of loaded items."
+    return {name: cells for name, cells in found.items() if not name.startswith("loaded")}
+
+
 def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
     "Sketches of the inputs and the targets of some items. They load twice, and what comes out differently is left out."
     dataset, found = catalog.dataset, []
@@ -183,62 +153,64 @@ def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
 # %% ../../nbs/data/identity.ipynb #45701784
 _MOST_CORRECTED = 0.25  # The share of labels that may differ in data that is still the same
 
+_OTHER_SAMPLES = "as many samples, but not the same ones in the same order"
+
 
 @dataclass(eq=False)
 class Identity:
-    "What a training split is known by. State from format 1 has only the first two."
+    "What a training split is known by."
 
     n: int
-    fingerprint: str
-    order: str | None = None
-    marks: Array | None = None
+    order: str | None = None  # A hash of the length, the split and the file names
+    marks: Array | None = None  # A hash of each label
     classes: list[int] = field(default_factory=list)  # A hash of each name in the vocab
     inputs: Sketches = field(default_factory=dict)
     targets: Sketches = field(default_factory=dict)
     is_loaded: bool = False  # Do those include sketches of loaded items?
+    fingerprint: str | None = None  # All that the oldest files know. `migrations` compares it
     catalog: Catalog | None = None  # While the data is at hand
 
     @classmethod
     def of(cls, catalog: Catalog) -> "Identity":
         "It loads no item."
+        identity = cls(catalog.n, _order(catalog), catalog=catalog)
         if catalog.dataset is None or not len(catalog.pool):
-            return cls(catalog.n, _fingerprint(catalog))
-        classes = [zlib.crc32(str(name).encode(errors="replace")) for name in catalog.vocab or ()]
-        marks, inputs = _label_marks(catalog), {}
+            return identity
+        identity.classes = [zlib.crc32(str(name).encode(errors="replace")) for name in catalog.vocab or ()]
+        identity.marks = _label_marks(catalog)
         with suppress(Exception):  # Data that cannot be sketched is known by the rest
-            inputs = _stored_inputs(catalog)
-        return cls(catalog.n, _fingerprint(catalog), _order(catalog), marks, classes, inputs, catalog=catalog)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self.detached())
+            identity.inputs = _stored_inputs(catalog)
+            identity.targets = _stored_targets(catalog) if identity.marks is None else {}
+        return identity
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Identity":
         return self
 
-    def detached(self) -> "Identity":
-        "A copy to be saved. A dataset with `.targets` is known by those, and is spared the loading."
+    def to_plain(self) -> dict[str, Any]:
+        "For a file. A dataset with `.targets` is known by those, and is spared the loading."
         if self.catalog is not None and not (self.marks is not None and self.catalog.has_claimed_labels):
             self._load()
-        return replace(self, catalog=None)
+        return {part.name: getattr(self, part.name) for part in fields(self) if part.name != "catalog"}
 
     def _load(self) -> None:
         "Add what only loading some items shows."
-        if (catalog := self.catalog) is None or self.is_loaded or _is_hugging_face(catalog):
+        catalog = self.catalog
+        if catalog is None or catalog.dataset is None or self.is_loaded or _is_hugging_face(catalog):
             return
         if not self.inputs or self.marks is None:
             self.is_loaded = True
             with suppress(Exception):
-                inputs, self.targets = _loaded_parts(catalog)
-                self.inputs = self.inputs or inputs
+                inputs, targets = _loaded_parts(catalog)
+                self.inputs, self.targets = self.inputs or inputs, self.targets | targets
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         "Equal for two processes that have made the same data in the same way."
-        stored = {name: cells for name, cells in self.inputs.items() if not name.startswith("loaded")}
-        return _digest([np.array([self.fingerprint, str(self.order), repr(sorted(stored.items()))]), self.marks])
+        stored = [sorted(stored_only(side).items()) for side in (self.inputs, self.targets)]
+        return digest_of([np.array([str(self.order), repr(stored)]), self.marks])
 
-    def _changed(self, other: "Identity | None") -> Array:
-        if other is None or self.marks is None or other.marks is None:
+    def _changed(self, other: "Identity") -> Array:
+        if self.marks is None or other.marks is None:
             return np.empty(0, np.int64)
         return np.flatnonzero(self.marks != other.marks)
 
@@ -248,34 +220,45 @@ class Identity:
         kept = [place == places[name] for place, name in enumerate(self.classes) if name in places]
         return 2 * len(kept) > len(self.classes) and not all(kept)
 
-    def relabelled(self, other: "Identity | None") -> Array:
+    def relabelled(self, other: "Identity") -> Array:
         "The samples that have another label in `other`. If the classes have new numbers, that is all."
-        return np.arange(self.n) if other is not None and self._is_renumbered(other) else self._changed(other)
+        return np.arange(self.n) if self._is_renumbered(other) else self._changed(other)
 
-    def difference(self, now: "Identity") -> str | None:
+    def _is_same_object(self, other: "Identity") -> bool:
+        if self.catalog is None or other.catalog is None:
+            return False
+        return unwrap_subsets(self.catalog.dataset)[0] is unwrap_subsets(other.catalog.dataset)[0]
+
+    def difference(self, now: "Identity", same_samples: bool = False) -> str | None:
         "Why the data is not the same `now`, in words. None if it is, perhaps with some labels corrected."
-        others = "as many samples, but not the same ones in the same order"
         if self.n != now.n:
             return f"{self.n} samples, against {now.n} here"
-        if self.order is None or now.order is None:
-            return None if self.fingerprint == now.fingerprint else others
+        if same_samples or (now.order is None and self.order is not None):
+            return None
+        if self.order is None:
+            is_same = upgraded("identity", vars(self), now)["order"] == now.order
+            return None if is_same else _OTHER_SAMPLES
         if self.order != now.order:
-            return others
-        roots = {id(unwrap_subsets(side.catalog.dataset)[0]) if side.catalog else id(side) for side in (self, now)}
-        if len(roots) > 1:
+            return _OTHER_SAMPLES
+        if not self._is_same_object(now):
             self._load()
             if self.is_loaded:
                 now._load()
         same_inputs = agreement(self.inputs, now.inputs)
         if same_inputs is False or agreement(self.targets, now.targets) is False:
-            return others
-        if self.marks is None or now.marks is None or not (changed := len(self._changed(now))):
-            return None if self.fingerprint == now.fingerprint else others
+            return _OTHER_SAMPLES
         if same_inputs and self._is_renumbered(now):
             return None
-        by_chance = differ_by_chance(self.marks, now.marks)
-        is_same = same_inputs or len(roots) == 1
-        if changed > _MOST_CORRECTED * self.n or not (is_same or changed < by_chance / 2):
-            return f"as many samples, but {changed} have another label"
-        is_sorted = np.count_nonzero(np.diff(self.marks)) < by_chance / 4  # Then other data could have like labels
-        return None if is_same or not is_sorted or self.fingerprint == now.fingerprint else others
+        return self._difference_in_labels(now, same_inputs or self._is_same_object(now))
+
+    def _difference_in_labels(self, now: "Identity", has_same_inputs: bool) -> str | None:
+        changed = len(self._changed(now))
+        if not changed or self.marks is None or now.marks is None:
+            return None
+        is_corrected = changed <= _MOST_CORRECTED * self.n
+        if not has_same_inputs:  # Other data may have like labels, if most are of one class or they are sorted
+            by_chance = differ_by_chance(self.marks, now.marks)
+            is_sorted = np.count_nonzero(np.diff(self.marks)) < by_chance / 4
+            has_names = now.catalog is not None and _has_names(now.catalog)
+            is_corrected = is_corrected and changed < by_chance / 2 and (has_names or not is_sorted)
+        return None if is_corrected else f"as many samples, but {changed} have another label"

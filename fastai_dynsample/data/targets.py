@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/data/targets.ipynb #5ff2e5c6
 import os
 from collections.abc import Iterable, Mapping, Sized
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -143,16 +142,6 @@ def vocab_of(dataset: Any) -> list[Any] | None:
         return first if all(other == first for other in others) else None
     classes = getattr(dataset, "__dict__", {}).get("classes")
     return classes if isinstance(classes, list) and getattr(dataset, "target_transform", None) is None else None
-
-
-def some_labels(dataset: Any, idx: Iterable[int]) -> list[str]:
-    "A few labels of a `Datasets`, as text. One that the vocab lacks is left for the loader to report."
-    tl, found = label_list(dataset), []
-    with borrowed_rng(), dataset.set_split_idx(1):
-        for i in idx:
-            with suppress(KeyError, SkipItemException):
-                found.append(str(as_cell(tl[i])))
-    return found
 
 
 def _from_list(tl: Any) -> Any:

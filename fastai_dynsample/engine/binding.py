@@ -10,33 +10,35 @@ import copy
 import hashlib
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Any
 
 import torch
 
-from fastai_dynsample.core.checks import warn
+from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.stats import SampleStats, forget, store_of
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.engine.hooks import ARRANGING, Policy, SamplingState, check_hooks, has_hook, hook_of, record_of
+from fastai_dynsample.engine.hooks import Effect, Policy, check_hooks, does, hook_of
+from fastai_dynsample.engine.record import SharedState, record_of
 from fastai_dynsample.engine.state import state_of, undo_planning
 from fastai_dynsample.tensors.packing import checksum
 
 # %% ../../nbs/engine/binding.ipynb #a481ce17
 def _sole_jobs(policy: Policy) -> list[str]:
     "What it does that only one policy can do in an epoch."
-    rates = has_hook(policy, "rate", "draw_samples")
+    draws = does(policy, Effect.DRAWS)
     jobs = {
-        "set each class's share of the epoch": has_hook(policy, "class_quotas"),
-        "arrange the batches": has_hook(policy, *ARRANGING),
-        "set how often each sample is drawn": rates,
-        "set the epoch's size": has_hook(policy, "resize_epoch") and not rates,  # A rate's budget is a share of that
+        "set each class's share of the epoch": does(policy, Effect.SETS_QUOTAS),
+        "arrange the batches": does(policy, Effect.ARRANGES),
+        "set how often each sample is drawn": draws,
+        "set the epoch's size": does(policy, Effect.RESIZES) and not draws,  # A rate's budget is a share of that
     }
     return [*(job for job, does_it in jobs.items() if does_it), *type(policy).sole_jobs]
 
 
 def sort_key(policy: Policy) -> tuple[str, str]:
     "A policy's class and plain settings."
-    not_settings = {"run", "uses_outputs", *state_of(policy), *record_of(policy).derived_names}
+    not_settings = {"run", "uses_outputs", "same_samples", *state_of(policy), *record_of(policy).derived_names}
     plain = [(k, v) for k, v in vars(policy).items() if isinstance(v, int | float | str) and not k.startswith("_")]
     return type(policy).__name__, repr(sorted((name, value) for name, value in plain if name not in not_settings))
 
@@ -62,60 +64,77 @@ def refuse_repeats(policies: Sequence[Policy]) -> None:
             )
 
 
+def checked_policies(given: Any) -> list[Policy]:
+    "One policy or several, as a list."
+    policies = list(given) if hasattr(type(given), "__iter__") else [given]
+    for policy in policies:
+        if not isinstance(policy, Policy):
+            raise TypeError(f"`policies` must hold instances of SamplePolicy, got {policy!r}.")
+    refuse_repeats(policies)
+    return policies
+
+
 def digest(data: bytes) -> int:
     "A 63-bit hash that is the same in every process."
     return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
 
 
-def check_same_data(name: str, shared: SamplingState, identity: Identity) -> None:
+def check_same_data(what: str, known: Identity, now: Identity, policies: Sequence[Policy]) -> None:
     "Refuse state that was gathered on other samples."
-    if difference := shared.known_data.difference(identity):
+    difference = known.difference(now, any(policy.same_samples for policy in policies))
+    if difference:
+        hint = " If they are the same samples in the same order, set `policy.same_samples = True`."
         raise ValueError(
-            f"{name} holds state from other data or another split ({difference}). Use the same split, or make a new "
-            "policy."
+            f"{what} holds state from other data or another split ({difference}). Use the same split, or make a new "
+            f"policy.{hint if known.n == now.n else ''}"
         )
 
 
-def follow_labels(shared: SamplingState, policies: Sequence[Policy], identity: Identity) -> None:
+def follow_labels(shared: SharedState, policies: Sequence[Policy], identity: Identity) -> None:
     "Tie `shared` to data that has passed that check. Samples whose label has been corrected start afresh."
     if shared.identity is identity:
         return
-    if len(idx := identity.relabelled(shared.identity)):
+    idx = identity.relabelled(shared.identity)
+    if len(idx):
         forget(shared.stats, idx)
         for policy in policies:
-            if hook := hook_of(policy, "forget_relabelled"):
-                hook(idx.copy())
-            elif policy.uses_losses is not False and any(
-                getattr(value, "shape", ())[:1] == (identity.n,) for value in state_of(policy).values()
-            ):
-                warn(
-                    f"{len(idx)} samples have a new label, and {type(policy).__name__} keeps what it learned under the "
-                    "old ones. Give it a `forget_relabelled` hook, or make a new policy."
-                )
-    shared.identity, shared.fingerprint = identity, identity.fingerprint
+            _forget_relabelled(policy, idx, identity.n)
+    shared.identity = identity
 
 
-def trained_state(policy: Policy) -> SamplingState | None:
+def _forget_relabelled(policy: Policy, idx: Array, n: int) -> None:
+    hook = hook_of(policy, "forget_relabelled")
+    has_state_by_sample = any(getattr(value, "shape", ())[:1] == (n,) for value in state_of(policy).values())
+    if hook:
+        hook(idx.copy())
+    elif has_state_by_sample and policy.uses_losses is not False:
+        warn(
+            f"{len(idx)} samples have a new label, and {type(policy).__name__} keeps what it learned under the old "
+            "ones. Give it a `forget_relabelled` hook, or make a new policy."
+        )
+
+
+def trained_state(policy: Policy) -> SharedState | None:
     "The shared state of `policy`, if it holds any epoch."
     shared = record_of(policy).shared
     return shared if shared is not None and shared.stats.epochs else None
 
 
-def _check_usable(policy: Policy, identity: Identity) -> None:
-    name = type(policy).__name__
-    if lost := record_of(policy).lost:
+def _check_usable(policy: Policy, identity: Identity, policies: Sequence[Policy]) -> None:
+    name, record, shared = type(policy).__name__, record_of(policy), trained_state(policy)
+    if record.lost:
         raise ValueError(
-            f"This {name} came from an export, which leaves out `{lost[0]}`. "
+            f"This {name} came from an export, which leaves out `{record.lost[0]}`. "
             f"To train again, remove it with `learn.remove_cb({name})` and pass a new one."
         )
-    if shared := trained_state(policy):
-        check_same_data(f"This {name}", shared, identity)
-        if (record := record_of(policy)).met == shared.fingerprint:
-            record.met = identity.fingerprint
+    if shared:
+        check_same_data(f"This {name}", shared.identity, identity, policies)
+        if record.met == shared.identity.checksum:
+            record.met = identity.checksum
     check_hooks(policy)
 
 
-def _longest_history(policies: Sequence[Policy]) -> SamplingState | None:
+def _longest_history(policies: Sequence[Policy]) -> SharedState | None:
     "The state of the most trained of `policies`, with any fields that only the others have measured."
     trained = [(policy, shared) for policy in policies if (shared := trained_state(policy))]
     if not trained:
@@ -135,20 +154,17 @@ def _longest_history(policies: Sequence[Policy]) -> SamplingState | None:
     return kept
 
 
-def shared_state(
-    policies: Sequence[Policy], catalog: Catalog, identity: Identity, seed: int | None = None
-) -> SamplingState:
+def shared_state(policies: Sequence[Policy], catalog: Catalog, identity: Identity, seed: int | None) -> SharedState:
     "The one state for `policies` to go on from: that of the most trained among them, or a new one."
     for policy in policies:
-        _check_usable(policy, identity)
+        _check_usable(policy, identity, policies)
     for policy in policies:
         undo_planning(policy)
     # Hashing torch's generator follows `set_seed` without advancing it, so the rest of the run stays as it was.
     entropy = digest(torch.get_rng_state().numpy().tobytes())
-    shared = _longest_history(policies) or SamplingState(
-        SampleStats(catalog.n), identity.fingerprint, entropy, identity=identity
-    )
-    if seeds := sorted(s for s in (seed, *(policy.seed for policy in policies)) if s is not None):
+    shared = _longest_history(policies) or SharedState(SampleStats(catalog.n), identity, entropy)
+    seeds = sorted(given for given in (seed, *(policy.seed for policy in policies)) if given is not None)
+    if seeds:
         shared.entropy = digest(repr(seeds).encode())
     store = store_of(shared.stats)
     store.dataset, store.wanted = catalog, set()

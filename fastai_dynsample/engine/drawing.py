@@ -21,21 +21,11 @@ from fastai_dynsample.core.order import pick, sort_by
 from fastai_dynsample.core.quotas import apportion
 from fastai_dynsample.engine.answers import Quotas, checked_quotas
 from fastai_dynsample.engine.context import Context, Draft
-from fastai_dynsample.engine.hooks import Policy, changes_epoch, has_hook, hook_of
-from fastai_dynsample.engine.state import fork
+from fastai_dynsample.engine.hooks import Effect, Policy, any_does, does, first_that, has_hook, hook_name, hook_of
+from fastai_dynsample.engine.snapshot import stand_in
 
 # %% ../../nbs/engine/drawing.ipynb #11f8561b
 Streams = Callable[[Policy | None, str], np.random.Generator]  # The generator of a policy at a stage
-
-
-def first_with(policies: Sequence[Policy], *hooks: str) -> Policy | None:
-    "The first of `policies` that has one of `hooks`."
-    return next((policy for policy in policies if has_hook(policy, *hooks)), None)
-
-
-def hook_name(policy: Policy | None, hook: str) -> str:
-    "How an error names a hook."
-    return f"{type(policy).__name__}.{hook}"
 
 
 def refuse_left_out(hook: str, idx: Array, draft: Draft) -> None:
@@ -53,7 +43,7 @@ _MOST_ROWS, _MOST_TIMES = 500_000_000, 10  # An epoch's limit is the larger of s
 def check_size(size: float, policies: Sequence[Policy], draft: Draft) -> None:
     "Refuse an epoch of `size` rows if it is past the limit, before any memory is taken for it."
     if size > (limit := max(_MOST_ROWS, _MOST_TIMES * draft.stats.n)):
-        names = " and ".join(type(policy).__name__ for policy in policies if changes_epoch(policy))
+        names = " and ".join(type(policy).__name__ for policy in policies if does(policy, Effect.CHANGES_BATCHES))
         raise ValueError(
             f"{names} would make an epoch of {min(size, sys.float_info.max):.3g} rows from {draft.stats.n:,} samples, "
             f"and the limit is {limit:,}. Check the arguments that set its size, such as `frac`, `per_class`, "
@@ -66,8 +56,8 @@ class Drawing:
 
     def __init__(self, draft: Draft, policies: Sequence[Policy], streams: Streams) -> None:
         self.draft, self.policies, self.streams = draft, policies, streams
-        self.balancer, self.rater = first_with(policies, "class_quotas"), first_with(policies, "rate", "draw_samples")
-        resizers = [policy for policy in policies if has_hook(policy, "resize_epoch")]
+        self.balancer, self.rater = first_that(policies, Effect.SETS_QUOTAS), first_that(policies, Effect.DRAWS)
+        resizers = [policy for policy in policies if does(policy, Effect.RESIZES)]
         self.resizers = sorted(resizers, key=lambda policy: policy is self.rater)  # A budget is a share of the rest
         self.rng = streams(None, "draw")
 
@@ -76,7 +66,7 @@ class Drawing:
         draft = self.draft
         drawn = None if self.rater is None else self._by_rater(self.rater)
         draft.by_rate = drawn is not None
-        if drawn is None and (self.balancer or self.resizers or first_with(self.policies, "turns_taken")):
+        if drawn is None and (self.balancer or self.resizers or any_does(self.policies, Effect.SETS_TURNS)):
             return self._by_turns(draft.quotas or self._quotas(draft.pool, self.rng))
         return drawn
 
@@ -120,7 +110,7 @@ class Drawing:
         "The quotas of an epoch that nothing resizes. Asking leaves no trace on the draw."
         if self.balancer is None:
             return None
-        twin, draft = fork(self.balancer), self.draft.over(pool, notes={}, classes={})
+        twin, draft = stand_in(self.balancer), self.draft.over(pool, notes={}, classes={})
         hook = hook_of(twin, "class_quotas")
         given = hook and hook(Context(twin, draft, self.streams(self.balancer, "natural")))
         return None if given is None else checked_quotas(hook_name(twin, "class_quotas"), given, pool)
@@ -153,7 +143,7 @@ class Drawing:
 
     def _by_turns(self, quotas: Quotas) -> Array:
         draft, classes = self.draft, quotas.classes
-        counter = first_with([*filter(None, [self.balancer]), *self.policies], "turns_taken")
+        counter = first_that([*filter(None, [self.balancer]), *self.policies], Effect.SETS_TURNS)
         hook = hook_of(counter, "turns_taken")
         if hook is None or (turns := hook(Context(counter, draft, self.streams(counter, "turns")))) is None:
             turns = np.zeros(draft.stats.n, np.uint8)

@@ -14,8 +14,8 @@ import shutil
 import time
 import uuid
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.versions import refuse_newer
 from fastai_dynsample.tensors.packing import as_bytes
 
 # %% ../../nbs/engine/files.ipynb #4aec7e6c
@@ -113,8 +114,13 @@ def check_format(header: Any, name: str, newest: int, what: str, kind: str) -> N
     "Refuse a header of another format than `name`, or of a version after `newest`."
     if not isinstance(header, dict) or header.get("format") != name or not isinstance(header.get("version"), int):
         raise ValueError(f"{what} is not {kind}.")
-    if header["version"] > newest:
-        raise ValueError(
-            f"{what} has format version {header['version']}, and this release reads up to {newest}. Upgrade "
-            "fastai_dynsample."
-        )
+    refuse_newer(what, header["version"], newest)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    "Blame the file `what` for a part that is missing or malformed."
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{what} is damaged: {error!r}.") from error

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/engine/formats.ipynb #53b71ce1
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,23 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array, as_array, warn
-from fastai_dynsample.core.stats import FIELD_OF_KEY, STORED_BLANKS, SampleStats, store_of
+from fastai_dynsample.core.stats import STORED_BLANKS, SampleStats, store_of
+from fastai_dynsample.core.versions import upgraded
 from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.engine.binding import sort_key
-from fastai_dynsample.engine.files import check_format
-from fastai_dynsample.engine.hooks import Policy, SamplingState, record_of
+from fastai_dynsample.engine.binding import check_same_data, sort_key
+from fastai_dynsample.engine.files import check_format, reading
+from fastai_dynsample.engine.hooks import Policy
+from fastai_dynsample.engine.record import SharedState, record_of
 from fastai_dynsample.engine.state import argument_names, names_its_state, put, settled_state_of, undo_planning
 from fastai_dynsample.tensors.packing import checksum, pack, unpack
 
 # %% ../../nbs/engine/formats.ipynb #118b039f
 KIND = "saved sampling state"
-_FORMAT, _VERSION = "fastai_dynsample", 2
-_KEY_OF_FIELD = {name: key for key, name in FIELD_OF_KEY.items()}
-_COMMON = ("fingerprint", "entropy", "next_epoch", "loader_rng")
+_FORMAT, _VERSION = "fastai_dynsample", 3
+_COMMON = ("entropy", "next_epoch", "epochs_jumped", "loader_rng")
 
 
-def pack_state(policy: Policy, name: str, value: Any, arrays: dict[str, Array]) -> Any:
+def pack_attribute(policy: Policy, name: str, value: Any, arrays: dict[str, Array]) -> Any:
     "`pack`, with an error that names the attribute."
     try:
         return pack(value, arrays)
@@ -51,68 +51,57 @@ def _entry(policy: Policy, state: dict[str, Any], place: int, arrays: dict[str, 
         elif isinstance(value, Tensor) and not (value.is_floating_point() and value.element_size() < 4):
             arrays[f"{place}/{name}"], entry["arrays"][name] = as_array(value), "tensor"
         else:
-            packed = pack_state(policy, name, value, arrays)
+            packed = pack_attribute(policy, name, value, arrays)
             entry["packed" if isinstance(packed, list) else "values"][name] = packed
     first = record_of(policy).first_checksums
     entry["unchanged"] = [name for name, value in state.items() if name in first and first[name] == checksum(value)]
     return entry
 
 
-def _data_entry(identity: Identity, arrays: dict[str, Array]) -> dict[str, Any]:
-    if identity.marks is not None:
-        arrays["label_marks"] = identity.marks
-    return {name: getattr(identity, name) for name in ("order", "classes", "inputs", "targets", "is_loaded")}
-
-
-def snapshot(
-    policies: Sequence[Policy], states: dict[int, dict[str, Any]] | None = None
+def pack_state(
+    policies: Sequence[Policy], states: Sequence[dict[str, Any]] | None = None
 ) -> tuple[dict[str, Any], dict[str, Array]]:
-    "The state of `policies`, as a header fit for JSON and named arrays. `states`, by `id`, stand in for their own."
-    policies = sorted(policies, key=sort_key)
+    "The state of `policies`, as a header fit for JSON and named arrays. Any `states` stand in for their own."
     shared = record_of(policies[0]).shared
     if shared is None or any(record_of(policy).shared is not shared for policy in policies):
         raise ValueError(
             "There is no common state to save: these policies have not been through a fit together. Train first, and "
             "pass only the policies of one fit."
         )
-    store = store_of(shared.stats)
-    fields = {_KEY_OF_FIELD.get(name, name): array for name, array in store.arrays.items()}
-    arrays = {f"stats/{key}": array for key, array in fields.items()}
+    store, data = store_of(shared.stats), shared.identity.to_plain()
+    arrays = {f"stats/{name}": array for name, array in store.arrays.items()}
+    marks = data.pop("marks")
+    if marks is not None:
+        arrays["label_marks"] = marks
+    pairs = sorted(zip(policies, states or map(settled_state_of, policies)), key=lambda pair: sort_key(pair[0]))
     header = {
         "format": _FORMAT,
         "version": _VERSION,
-        "n": shared.stats.n,
+        "data": data,
         "epochs": shared.stats.epochs,
-        "fields": list(fields),
+        "fields": list(store.arrays),
         "task": store.task,
         "history": store.history,
         "levels": store.levels,
-        "data": _data_entry(shared.known_data.detached(), arrays),
-        "policies": [
-            _entry(policy, states[id(policy)] if states else settled_state_of(policy), place, arrays)
-            for place, policy in enumerate(policies)
-        ],
-        **{name: getattr(shared, name) for name in (*_COMMON, "epochs_jumped")},
+        "policies": [_entry(policy, state, place, arrays) for place, (policy, state) in enumerate(pairs)],
+        **{name: getattr(shared, name) for name in _COMMON},
     }
     return header, arrays
 
 
-def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SamplingState:
-    stats = SampleStats(header["n"])
+def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SharedState:
+    identity = Identity(**header["data"], marks=arrays.get("label_marks"))
+    stats = SampleStats(identity.n)
     stats.epochs, store = header["epochs"], store_of(stats)
     store.history = [(total, dict(counts)) for total, counts in header["history"]]
-    store.task = header.get("task", "classes")  # Version 1 scored no other
-    for key in header["fields"]:
-        name = FIELD_OF_KEY.get(key, key)
-        store.arrays[name] = arrays[f"stats/{key}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)
-    common = {name: header[name] for name in _COMMON}
-    store.levels, jumped = header.get("levels", {}), header.get("epochs_jumped", 0)
-    identity = Identity(stats.n, header["fingerprint"], marks=arrays.get("label_marks"), **header.get("data", {}))
-    return SamplingState(stats, **common, loaded=True, epochs_jumped=jumped, identity=identity)
+    store.task, store.levels = header["task"], header["levels"]
+    for name in header["fields"]:
+        store.arrays[name] = arrays[f"stats/{name}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)
+    return SharedState(stats, identity, **{name: header[name] for name in _COMMON}, loaded=True)
 
 
 def _parse_state(entry: dict[str, Any], place: int, arrays: dict[str, Array]) -> dict[str, Any]:
-    state = entry["values"] | {name: unpack(packed, arrays) for name, packed in entry.get("packed", {}).items()}
+    state = entry["values"] | {name: unpack(packed, arrays) for name, packed in entry["packed"].items()}
     for name, kind in entry["arrays"].items():
         array = arrays[f"{place}/{name}"].copy()
         state[name] = torch.from_numpy(array) if kind == "tensor" else array
@@ -124,9 +113,7 @@ def _is_argument(policy: Policy, name: str, unchanged: list[str] | None) -> bool
     takes_arguments = inspect.signature(type(policy)).parameters.keys() - {"seed", "start", "end"}
     if policy.state_attrs is not None or name not in vars(policy) or not takes_arguments:
         return False
-    if name not in (
-        argument_names(policy) if unchanged is None else unchanged
-    ):  # An older file does not say what changed
+    if name not in (argument_names(policy) if unchanged is None else unchanged):  # None if the file does not say
         return False
     first = record_of(policy).first_checksums
     return names_its_state(policy) or name not in first or first[name] == checksum(vars(policy)[name])
@@ -145,42 +132,53 @@ def _without_arguments(policy: Policy, state: dict[str, Any], unchanged: list[st
     return {name: value for name, value in state.items() if name not in arguments}
 
 
-@dataclass(frozen=True, eq=False)
-class Saved:
-    "Saved state that has been read and found to suit `policies`."
-
-    shared: SamplingState
-    policies: list[Policy]
-    states: list[dict[str, Any]]
-
-    @classmethod
-    def read(cls, policies: Sequence[Policy], header: Any, arrays: dict[str, Array], what: str) -> "Saved":
-        "It changes nothing. `what` names the source in errors."
-        check_format(header, _FORMAT, _VERSION, what, KIND)
-        try:
-            shared, entries = _parse_shared(header, arrays), header["policies"]
-            states = [_parse_state(entry, place, arrays) for place, entry in enumerate(entries)]
-            saved = [entry["class"] for entry in entries]
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{what} is damaged: {error!r}.") from error
-        policies = sorted(policies, key=sort_key)
-        if saved != (given := [type(policy).__name__ for policy in policies]):
-            raise ValueError(
-                f"{what} holds the state of {saved}, not of {given}. Load it into the same kinds of policy."
-            )
-        triples = zip(policies, states, entries)
-        return cls(
-            shared, policies, [_without_arguments(p, s, entry.get("unchanged"), what) for p, s, entry in triples]
-        )
-
-    def apply(self) -> None:
-        for policy, state in zip(self.policies, self.states):
-            undo_planning(policy)
-            load_state(policy, state)
-            record_of(policy).shared = self.shared
+def _take_over(loaded: SharedState, policies: Sequence[Policy], what: str, data: Identity | None) -> None:
+    "Refuse `loaded` if the `data`, or what the policies know of theirs, is other. Else tell `loaded` of it."
+    store = store_of(loaded.stats)
+    if data is not None:
+        check_same_data(what, loaded.identity, data, policies)
+        store.dataset = data.catalog
+    for current in dict.fromkeys(record_of(policy).shared for policy in policies):
+        if current is None:
+            continue
+        is_tied = current.in_sampler or (current.stats.epochs and not current.loaded)
+        if data is None and is_tied:
+            check_same_data(what, loaded.identity, current.identity, policies)
+        if data is not None or is_tied or not loaded.identity.difference(current.identity):
+            store.dataset = store.dataset or store_of(current.stats).dataset
+            store.wanted, loaded.in_sampler = store_of(current.stats).wanted, current.in_sampler
 
 
-def load_state(policy: Policy, state: dict[str, Any]) -> None:
+def load_state(
+    policies: Sequence[Policy], header: Any, arrays: dict[str, Array], what: str, data: Identity | None = None
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Give `policies` the state that `pack_state` gave, or raise an error and change nothing.
+
+    `what` names the source in errors, and `data` is what they are about to train on. Gives the state in today's format.
+    """
+    check_format(header, _FORMAT, _VERSION, what, KIND)
+    with reading(what):
+        if header["version"] < _VERSION:
+            arrays = dict(arrays)
+            header = upgraded("sampling state", header, arrays)
+        shared, entries = _parse_shared(header, arrays), header["policies"]
+        states = [_parse_state(entry, place, arrays) for place, entry in enumerate(entries)]
+        saved = [entry["class"] for entry in entries]
+    policies = sorted(policies, key=sort_key)
+    given = [type(policy).__name__ for policy in policies]
+    if saved != given:
+        raise ValueError(f"{what} holds the state of {saved}, not of {given}. Load it into the same kinds of policy.")
+    _take_over(shared, policies, what, data)
+    for place, policy in enumerate(policies):
+        states[place] = _without_arguments(policy, states[place], entries[place].get("unchanged"), what)
+    for policy, state in zip(policies, states):
+        undo_planning(policy)
+        set_state(policy, state)
+        record_of(policy).shared = shared
+    return header, arrays
+
+
+def set_state(policy: Policy, state: dict[str, Any]) -> None:
     "Give `policy` these attributes as state. A tensor goes to the device of the one that it replaces."
     record, own = record_of(policy), vars(policy)
     if not names_its_state(policy):  # Note its arguments now, so that what is loaded is not taken for one

@@ -8,63 +8,16 @@ __all__ = []
 # %% ../../nbs/engine/hooks.ipynb #4d84e7b8
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from enum import Flag, auto
 from typing import Any
 
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.answers import Batches, Quotas
 from fastai_dynsample.engine.context import Context
-
-# %% ../../nbs/engine/hooks.ipynb #8f241ad9
-@dataclass(eq=False)
-class SamplingState:
-    "The state that the policies of a fit have in common."
-
-    stats: SampleStats
-    fingerprint: str
-    entropy: int  # With the count of epochs, this seeds every plan
-    next_epoch: int = 0  # Within the current fit
-    loader_rng: list[Any] | None = None  # A fastai loader's own generator, for epochs in its own order
-    loaded: bool = False  # Read from a file, and not yet trained on
-    in_sampler: bool = False  # A plain loop has tied it to its data, trained or not
-    epochs_jumped: int = 0  # By `set_epoch`. They count in the seed, as if they had run
-    identity: Identity | None = None  # Of its data. State from format 1 has only the `fingerprint`
-
-    @property
-    def known_data(self) -> Identity:
-        return self.identity or Identity(self.stats.n, self.fingerprint)
-
-
-@dataclass(eq=False)
-class Record:
-    "What the engine knows of one policy."
-
-    shared: SamplingState | None = None
-    met: str | None = None  # The fingerprint of the data on which `init_state` ran
-    state_names: set[str] = field(default_factory=set)  # Set by `init_state` or `update_state`, or loaded
-    derived_names: set[str] = field(default_factory=set)  # Set by `prepare_plans`
-    first_checksums: dict[str, int | None] = field(default_factory=dict)  # Of its arrays, before any hook ran
-    settings: dict[str, Any] | None = None  # Its arguments, as they were when first asked for
-    lost: tuple[str, ...] = ()  # Arguments that an export left out
-    before_planning: dict[str, Any] = field(default_factory=dict)  # State that planning an unfinished epoch changed
-    assigned: set[str] | None = None  # The attributes that the running hook has set, if that is being noted
-    adapter: Any = None  # Of the Learner's fit that is under way
-
-    def detached(self) -> "Record":
-        "A copy that is part of no fit."
-        names, derived = set(self.state_names), set(self.derived_names)
-        return replace(self, state_names=names, derived_names=derived, before_planning={}, adapter=None)
-
-
-def record_of(policy: "Policy") -> Record:
-    "The engine's record of `policy`. It is made when first needed, since a subclass need not call `__init__`."
-    record: Record = vars(policy).get("_record") or vars(policy).setdefault("_record", Record())
-    return record
+from fastai_dynsample.engine.record import record_of
 
 # %% ../../nbs/engine/hooks.ipynb #0ae2bc7d
 class Policy:
@@ -77,6 +30,7 @@ class Policy:
     state_attrs: tuple[str, ...] | None = None
     plans_are_pure = False
     sole_jobs: tuple[str, ...] = ()
+    same_samples = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -88,7 +42,8 @@ class Policy:
                 )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (assigned := record_of(self).assigned) is not None:
+        assigned = record_of(self).assigned
+        if assigned is not None:
             assigned.add(name)
         object.__setattr__(self, name, value)
 
@@ -164,15 +119,48 @@ class Policy:
 
 # %% ../../nbs/engine/hooks.ipynb #999e3446
 HOOKS = tuple(name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_"))
-ARRANGING = ("whole_groups", "arrange", "arrange_batches")  # The hooks that decide the batches
-_REPLACED_BY = {"rate": "draw_samples", "arrange": "arrange_batches"}
+_REPLACED_BY = {"rate": "draw_samples", "arrange": "arrange_batches"}  # A policy with both is asked only the second
+
+
+class Effect(Flag):
+    "What a hook can do to an epoch."
+
+    SELECTS = auto()
+    RESIZES = auto()
+    SETS_QUOTAS = auto()
+    SETS_TURNS = auto()
+    DRAWS = auto()
+    ARRANGES = auto()
+    WEIGHS = auto()  # In every epoch, as a rule
+    MAY_WEIGH = auto()
+    SHIFTS = auto()
+    CHANGES_SIZE = RESIZES | SETS_QUOTAS | DRAWS
+    CHANGES_BATCHES = CHANGES_SIZE | SELECTS | SETS_TURNS | ARRANGES
+    GIVES_WEIGHTS = WEIGHS | MAY_WEIGH
+
+
+_EFFECTS = {
+    "whole_groups": Effect.ARRANGES,
+    "select": Effect.SELECTS,
+    "score_only": Effect.MAY_WEIGH,
+    "trust_labels": Effect.WEIGHS,
+    "resize_epoch": Effect.RESIZES,
+    "class_quotas": Effect.SETS_QUOTAS,
+    "turns_taken": Effect.SETS_TURNS,
+    "rate": Effect.DRAWS,
+    "draw_samples": Effect.DRAWS | Effect.MAY_WEIGH,
+    "arrange": Effect.ARRANGES,
+    "arrange_batches": Effect.ARRANGES,
+    "loss_weight": Effect.WEIGHS,
+    "shift_logits": Effect.SHIFTS,
+}
 _LIKE_A_HOOK = 0.8  # The similarity of names that differ by a letter or two
 
 
 def _find(cls: type, name: str) -> Any:
     "The nearest override of a hook. A plain value of that name is none."
-    owner = next(base for base in cls.__mro__ if name in vars(base))
-    return member if owner is not Policy and callable(member := getattr(cls, name)) else None
+    owner, member = next(base for base in cls.__mro__ if name in vars(base)), getattr(cls, name)
+    return member if owner is not Policy and callable(member) else None
 
 
 def hook_of(policy: Policy | None, name: str) -> Callable[..., Any] | None:
@@ -184,9 +172,26 @@ def hook_of(policy: Policy | None, name: str) -> Callable[..., Any] | None:
     return hook
 
 
-def has_hook(policy: Policy, *names: str) -> bool:
-    "Does `policy` have any of these hooks?"
-    return any(_find(type(policy), name) is not None for name in names)
+def has_hook(policy: Policy, name: str) -> bool:
+    return _find(type(policy), name) is not None
+
+
+def hook_name(policy: Policy | None, hook: str) -> str:
+    "How an error names a hook."
+    return f"{type(policy).__name__}.{hook}"
+
+
+def does(policy: Policy, effect: Effect) -> bool:
+    "Has `policy` a hook with some of this `effect`?"
+    return any(has_hook(policy, name) for name, of_hook in _EFFECTS.items() if of_hook & effect)
+
+
+def first_that(policies: Iterable[Policy], effect: Effect) -> Policy | None:
+    return next((policy for policy in policies if does(policy, effect)), None)
+
+
+def any_does(policies: Iterable[Policy], effect: Effect) -> bool:
+    return first_that(policies, effect) is not None
 
 
 def _takes_ctx(method: Any) -> bool:
@@ -197,8 +202,8 @@ def check_hooks(policy: Policy) -> None:
     "Refuse a method that is meant as a hook, and would not be called or could not be."
     owner = type(policy).__name__
     for name in HOOKS:
-        parameters = list(inspect.signature(getattr(Policy, name)).parameters)[1:]
-        if (hook := hook_of(policy, name)) is None:
+        hook, parameters = hook_of(policy, name), list(inspect.signature(getattr(Policy, name)).parameters)[1:]
+        if hook is None:
             if _takes_ctx(vars(policy).get(name)):
                 raise TypeError(f"`{name}` is set on one {owner}, but hooks are found on the class. Make it a method.")
             continue
@@ -209,12 +214,6 @@ def check_hooks(policy: Policy) -> None:
                 f"`{owner}.{name}` has the name of a SamplePolicy hook, so it must take ({', '.join(parameters)}). If "
                 "it is a helper, rename it."
             ) from None
-    for name in "select", "rate", "arrange", "loss_weight":
-        if "update_state" in getattr(getattr(hook_of(policy, name), "__code__", None), "co_names", ()):
-            raise TypeError(
-                f"`{owner}.{name}` calls `update_state`, which is a hook, and so would run twice an epoch. If it is a "
-                "helper, rename it."
-            )
     for method, name in _misspelt_hooks(policy):
         raise TypeError(
             f"`{owner}.{method}` is not a hook, so it would not be called. Did you mean `{name}`? If it is a helper, "
@@ -235,11 +234,6 @@ def _misspelt_hooks(policy: Policy) -> list[tuple[str, str]]:
         if name not in (*HOOKS, *helpers) and not name.startswith("_") and _takes_ctx(method)
         for hook in get_close_matches(name, lacking, 1, _LIKE_A_HOOK)
     ]
-
-
-def changes_epoch(policy: Policy) -> bool:
-    "Does `policy` decide which samples train, or in which batches?"
-    return has_hook(policy, "select", "resize_epoch", "class_quotas", "turns_taken", "rate", "draw_samples", *ARRANGING)
 
 
 def measures_rows(policy: Policy) -> bool:

@@ -6,201 +6,92 @@
 __all__ = []
 
 # %% ../../nbs/engine/planner.ipynb #4c6d2d04
-import math
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.arrange import Layout, by_length, cut
-from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, amounts, mask, warn
-from fastai_dynsample.core.extremes import screened
-from fastai_dynsample.core.groups import Members, pack_groups, refuse_large_groups
-from fastai_dynsample.core.labels import Classes, Tags, as_labels, class_names
-from fastai_dynsample.core.plan import Plan, deal, deal_unstretched
-from fastai_dynsample.core.stats import CLASS_FIELDS, Visits, record, store_of
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.engine.answers import checked_plan, checked_shift
-from fastai_dynsample.engine.binding import digest, in_order, shared_state, trained_state
-from fastai_dynsample.engine.context import Context, Draft, in_window
-from fastai_dynsample.engine.drawing import Drawing, check_size, first_with, hook_name, refuse_left_out
-from fastai_dynsample.engine.hooks import ARRANGING, NoPolicy, Policy, changes_epoch, has_hook, hook_of, record_of
-from fastai_dynsample.engine.state import fork, names_its_state, noting, put, state_of, undo_planning
+from fastai_dynsample.core.checks import Array, amounts, mask, warn
+from fastai_dynsample.core.groups import Members, refuse_large_groups
+from fastai_dynsample.core.labels import Classes
+from fastai_dynsample.core.plan import Plan
+from fastai_dynsample.engine.answers import checked_shift
+from fastai_dynsample.engine.batching import batches_for
+from fastai_dynsample.engine.context import Context, Draft
+from fastai_dynsample.engine.hooks import Effect, Policy, any_does, has_hook, hook_name
+from fastai_dynsample.engine.team import Team, count_if_reordered
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.shift import Shift
-from fastai_dynsample.tensors.packing import checksum
 
-# %% ../../nbs/engine/planner.ipynb #061f7ca4
-_MOST_CLASSES_RECORDED = 1000  # In the history for `plot_sampling`, which grows with the epochs
+# %% ../../nbs/engine/planner.ipynb #939e11d8
+@dataclass(frozen=True, eq=False)
+class SavedPlan:
+    "What a file from the middle of an epoch says of that epoch. It stands, whatever the hooks would give now."
 
-
-def _reordered(classes: Classes | Tags | None) -> int | None:
-    "How many `classes` there are, if they are not numbered in sorted order."
-    return len(classes.names) if isinstance(classes, Classes) and (np.diff(classes.ranks) < 0).any() else None
+    plan: Plan | None
+    weights: Array | None
 
 
 class Planner:
-    "Makes each epoch's plan from a set of policies, and feeds the results back to them."
+    "Decides the epochs of a team."
 
-    def __init__(
-        self,
-        policies: Sequence[Policy],
-        catalog: Catalog,
-        layout: Layout,
-        n_epoch: int | None,
-        seed: int | None = None,
-        loss: LossFacts | None = None,
-    ) -> None:
-        if not len(catalog.pool):
-            raise ValueError("The training dataset is empty.")
-        self.policies = in_order(policies or [NoPolicy()])
-        self.catalog, self.layout, self.n_epoch, self.loss = catalog, layout, n_epoch, loss or LossFacts()
-        self.absent: dict[str, str] = {}  # The fields that will not be measured, and why
-        self.salt = 0  # Varies the plans of a planner that finishes no epoch
-        self.classes: Classes | Tags | None = None  # Those of a policy that sets quotas, for the plots
-        self._reordered: dict[int, int | None] = {}  # Of the classes that each policy asked for as it was set up
+    def __init__(self, team: Team) -> None:
+        self.team, self.n = team, team.catalog.n
         self._members: Members | None = None  # Of the latest groups that had to stay whole
-        self.identity = Identity.of(catalog)
-        self.shared = shared_state(self.policies, catalog, self.identity, seed)
-        with store_of(self.shared.stats).watch():
-            for policy in self.policies:
-                self._introduce(policy)
-        self._try_later_sizes()
 
-    def _try_later_sizes(self) -> None:
-        "Refuse now if a policy that starts later would make too large an epoch."
-        n_epoch = self.n_epoch or 0
-        edges = {math.ceil(share * n_epoch) for policy in self._sizers for share in (policy.start, policy.end)}
-        for number in sorted(edge for edge in edges if 0 < edge < n_epoch):
-            self.likely_size(number)
-
-    @property
-    def _sizers(self) -> list[Policy]:
-        "The policies that set an epoch's size, if they may be asked ahead of time. Only pure planning may."
-        sizers = [policy for policy in self.policies if has_hook(policy, "class_quotas", "resize_epoch", "rate")]
-        return sizers if all(vars(type(policy)).get("plans_are_pure") for policy in sizers) else []
-
-    def likely_size(self, number: int) -> int:
-        "The samples of epoch `number`, if the policies were to learn nothing until then, and to prune none."
-        if not (active := [fork(policy) for policy in self._sizers if in_window(policy, number, self.n_epoch)]):
-            return len(self.catalog.pool)
-        return Drawing(self._draft(number), active, lambda *_: np.random.default_rng(0)).try_size()
-
-    def _introduce(self, policy: Policy) -> None:
-        "Let `policy` read the data, and make its state if it has not met this data before."
-        if self.n_epoch is None and (policy.start, policy.end) != (0, 1):
-            raise ValueError(f"`start` and `end` of {type(policy).__name__} are shares of the run. {GIVE_THE_EPOCHS}")
-        record, draft = record_of(policy), self._draft(0)
-        loaded = state_of(policy) if trained_state(policy) else {}
-        if not (names_its_state(policy) or record.first_checksums or loaded):
-            record.first_checksums = {name: checksum(value) for name, value in state_of(policy).items()}
-        record.shared = self.shared
-        with noting(policy, record.derived_names):
-            self._ask(policy, "prepare_plans", "setup", draft)
-        if record.met != self.identity.fingerprint:
-            with noting(policy, record.state_names):
-                self._ask(policy, "init_state", "init", replace(draft))
-            put(policy, loaded)
-            record.met = self.identity.fingerprint
-        self._reordered[id(policy)] = _reordered(draft.classes.get(id(policy)))
-        if self.classes is None and has_hook(policy, "class_quotas"):
-            self.classes = draft.classes.get(id(policy))
-
-    def reintroduce(self) -> None:
-        "A copy or a pickle of a policy lacks what it had worked out from the data."
-        store_of(self.shared.stats).dataset, self._reordered, self._members = self.catalog, {}, None
-        with store_of(self.shared.stats).watch():
-            for policy in self.policies:
-                undo_planning(policy)
-                self._introduce(policy)
-
-    def warn_idle(self) -> None:
-        "Warn of each policy whose window holds no epoch."
-        for policy in self.policies:
-            if self.n_epoch and not any(in_window(policy, epoch, self.n_epoch) for epoch in range(self.n_epoch)):
-                warn(
-                    f"{type(policy).__name__} acts in no epoch of this fit: none of the {self.n_epoch} has "
-                    f"start={policy.start:g} <= epoch / n_epoch < end={policy.end:g}. Move `start` and `end` further "
-                    "apart, or train for more epochs."
-                )
-
-    def note_unmeasured(self, no_losses: str | None, no_classes: str | None) -> None:
-        "Learn at the first batch what cannot be measured, and why."
-        self.absent = {
-            name: f"needs single-label classification, but {no_classes}" for name in CLASS_FIELDS if no_classes
-        }
-        if no_losses:
-            self.absent |= dict.fromkeys(("loss", *CLASS_FIELDS), f"is not measured. {no_losses}")
-        self._check_wanted()
-
-    def _check_wanted(self) -> None:
-        for name, reason in self.absent.items():
-            if name in store_of(self.shared.stats).wanted:
-                names = ", ".join(type(policy).__name__ for policy in self.policies)
-                raise ValueError(f"Sampling ({names}) reads `stats.{name}`, which {reason}")
-
-    def _stream(self, policy: Policy | None, stage: str) -> np.random.Generator:
-        "Each hook has random numbers of its own, so adding a policy does not move another's."
-        twins = [id(other) for other in self.policies if type(other) is type(policy)]
-        name = f"{type(policy).__qualname__}/{0 if policy is None else twins.index(id(policy))}/{stage}/{self.salt}"
-        shared = self.shared
-        return np.random.default_rng(
-            [shared.entropy, shared.stats.epochs + shared.epochs_jumped, digest(name.encode())]
-        )
-
-    def _draft(self, number: int) -> Draft:
-        selects = any(has_hook(policy, "select") for policy in self.policies)
-        return Draft(self.shared.stats, self.catalog, self.layout, number, self.n_epoch, self.loss, selects)
-
-    def _ask(self, policy: Policy, name: str, stage: str, draft: Draft, *args: Any) -> Any:
-        "What the hook `name` gives, or None if `policy` lacks it."
-        hook = hook_of(policy, name)
-        return hook and hook(*args, Context(policy, draft, self._stream(policy, stage)))
-
-    def plan(self, number: int, always: bool = False) -> Draft:
+    def plan(self, number: int, always: bool = False, saved: SavedPlan | None = None) -> Draft:
         "Decide epoch `number` of the fit. Unless `always`, there is a plan only if an acting policy changes the epoch."
-        active = [policy for policy in self.policies if in_window(policy, number, self.n_epoch)]
-        draft = self._draft(number)
-        with store_of(self.shared.stats).watch():
-            draft.members = self._whole_groups(active, draft)
-            draft = replace(draft, allowed=self._select(active, draft))
+        team = self.team
+        acting, draft = team.acting(number), team.draft(number)
+        with team.watching():
+            draft.members = self._whole_groups(acting, draft)
+            draft = replace(draft, allowed=self._select(acting, draft))
             if draft.members is not None:
-                refuse_large_groups(draft.members.groups, draft.pool, self.layout.bs)
-            draft.scored_only = self._scored_only(active, draft)
-            draft.trust = self._trust(active, draft)
-            if always or any(map(changes_epoch, active)):
-                draft.plan = self._batches(active, draft)
+                refuse_large_groups(draft.members.groups, draft.pool, team.layout.bs)
+            draft.scored_only = self._scored_only(acting, draft)
+            draft.trust = self._trust(acting, draft)
+            if always or any_does(acting, Effect.CHANGES_BATCHES):
+                draft.plan = batches_for(team, draft)
+            if saved is not None:  # The hooks have run for their notes
+                draft.plan = saved.plan
             draft.steps = 0 if draft.plan is None else draft.plan.steps
             if len(draft.pool):
-                draft.weights = self._weigh(active, draft)
-                draft.logit_shift = self._shift(active, draft)
-        self._check_wanted()
+                draft.weights = self._weigh(acting, draft)
+                if saved is not None:
+                    draft.weights = saved.weights
+                draft.logit_shift = self._shift(acting, draft)
         # The copy drops the large arrays that were cached.
         return replace(draft, draw_weights={}, classes={}, regrouping=None)
 
-    def _masks(self, active: list[Policy], hook: str, stage: str, draft: Draft) -> list[Array]:
-        given = ((policy, self._ask(policy, hook, stage, draft)) for policy in active)
-        return [mask(hook_name(policy, hook), value, self.catalog.n) for policy, value in given if value is not None]
+    def learn_loss(self, loss: LossFacts, draft: Draft) -> None:
+        "The first batch has shown more of the loss. The shift of the epoch under way follows that."
+        self.team.loss = draft.loss = loss
+        with self.team.watching():
+            draft.logit_shift = self._shift(self.team.acting(draft.epoch), replace(draft, classes={}))
 
-    def _whole_groups(self, active: list[Policy], draft: Draft) -> Members | None:
-        keeper = first_with(active, "whole_groups")
-        if keeper is None or (groups := self._ask(keeper, "whole_groups", "groups", draft)) is None:
+    def _answers(self, acting: list[Policy], hook: str, stage: str, draft: Draft) -> Iterator[tuple[str, Any]]:
+        "What the policies' `hook` gives, each with its name for an error."
+        for policy in acting:
+            given = self.team.ask(policy, hook, stage, draft)
+            if given is not None:
+                yield hook_name(policy, hook), given
+
+    def _whole_groups(self, acting: list[Policy], draft: Draft) -> Members | None:
+        name, groups = next(self._answers(acting, "whole_groups", "groups", draft), ("", None))
+        if groups is None:
             return None
         if not isinstance(groups, Classes):
-            name = hook_name(keeper, "whole_groups")
             raise TypeError(f"`{name}` must give the result of `ctx.groups(...)`, got a {type(groups).__name__}.")
         if self._members is None or self._members.groups is not groups:
-            self._members = Members.of(groups, self.catalog.pool)
+            self._members = Members.of(groups, self.team.catalog.pool)
         return self._members
 
-    def _select(self, active: list[Policy], draft: Draft) -> Array | None:
-        masks = self._masks(active, "select", "select", draft)
-        usable = [] if self.catalog.usable is None else [self.catalog.usable]
-        allowed: Array | None = np.logical_and.reduce(masks + usable) if masks or usable else None
+    def _select(self, acting: list[Policy], draft: Draft) -> Array | None:
+        masks = [mask(name, given, self.n) for name, given in self._answers(acting, "select", "select", draft)]
+        if self.team.catalog.usable is not None:
+            masks.append(self.team.catalog.usable)
+        allowed: Array | None = np.logical_and.reduce(masks) if masks else None
         if allowed is None or draft.members is None:
             return allowed
         complete = draft.members.complete(allowed)
@@ -211,122 +102,42 @@ class Planner:
             )
         return complete
 
-    def _scored_only(self, active: list[Policy], draft: Draft) -> Array | None:
-        masks = [chosen for chosen in self._masks(active, "score_only", "score", draft) if chosen.any()]
-        return np.logical_or.reduce(masks) if masks else None
+    def _scored_only(self, acting: list[Policy], draft: Draft) -> Array | None:
+        masks = [mask(name, given, self.n) for name, given in self._answers(acting, "score_only", "score", draft)]
+        return np.logical_or.reduce(masks) if any(chosen.any() for chosen in masks) else None
 
-    def _trust(self, active: list[Policy], draft: Draft) -> Array | None:
+    def _trust(self, acting: list[Policy], draft: Draft) -> Array | None:
         product = None if draft.scored_only is None else (~draft.scored_only).astype(np.float32)
-        for policy in active:
-            if (given := self._ask(policy, "trust_labels", "trust", draft)) is not None:
-                trust = amounts(name := hook_name(policy, "trust_labels"), given, self.catalog.n).astype(np.float32)
-                if trust.max() > 1:
-                    raise ValueError(f"`{name}` must give numbers from 0 to 1, got {trust.max():g}.")
-                product = trust if product is None else product * trust
+        for name, given in self._answers(acting, "trust_labels", "trust", draft):
+            trust = amounts(name, given, self.n).astype(np.float32)
+            if trust.max() > 1:
+                raise ValueError(f"`{name}` must give numbers from 0 to 1, got {trust.max():g}.")
+            product = _times(product, trust)
         return product
 
-    def _batches(self, active: list[Policy], draft: Draft) -> Plan:
-        "The epoch's batches, dealt to the ranks."
-        layout, arranger = self.layout, first_with(active, *ARRANGING)
-        loose = draft.over(draft.pool, layout=replace(layout, drop_last=False) if arranger else layout)
-        drawing = Drawing(loose, active, self._stream)  # An arranger rules its own leftovers, so it is given them all
-        members = draft.members
-        drawn = draft.pool if not len(draft.pool) else drawing.groups(members) if members else drawing.samples()
-        draft.quotas, draft.by_rate, draft.regrouping = loose.quotas, loose.by_rate, loose.regrouping
-        if members:
-            packed = replace(pack_groups(members, drawn, layout.bs), equal_weights=True)
-            plan: Plan | None = deal(packed, layout.world)
-        else:
-            plan = self._arranged(arranger, drawn, draft) if arranger is not None and len(drawn) else None
-        sets_own_size = plan is not None and not members and arranger is drawing.balancer
-        plan = plan or deal(by_length(cut(drawn, layout), layout, drawing.rng), layout.world)
-        if not (layout.fixed_shape and plan.steps):
-            return plan
-        if (widest := int(plan.widths.max())) > layout.bs and not sets_own_size:
-            raise ValueError(
-                f"`fixed_shape` pads batches to `bs`={layout.bs}, but one was arranged with {widest} rows. Raise `bs`."
-            )
-        return plan.padded(widest if sets_own_size else layout.bs)
-
-    def _arranged(self, arranger: Policy, drawn: Array, draft: Draft) -> Plan | None:
-        hook = "arrange_batches" if has_hook(arranger, "arrange_batches") else "arrange"
-        if (given := self._ask(arranger, hook, "arrange", draft, drawn)) is None:
-            return None
-        name, n, layout = hook_name(arranger, hook), self.catalog.n, self.layout
-        if hook == "arrange":
-            plan = replace(Plan.from_batches(name, given, n), equal_weights=True)
-        else:
-            plan = checked_plan(name, given, n)
-        refuse_left_out(name, plan.idx, draft)
-        check_size(plan.widths.sum(dtype=np.float64), [arranger], draft)
-        return deal_unstretched(plan, layout.world, layout.bs) if hook == "arrange" else deal(plan, layout.world)
-
-    def _weigh(self, active: list[Policy], draft: Draft) -> Array | None:
-        product = draft.trust
-        if draft.regrouping is not None:
-            product = draft.regrouping if product is None else product * draft.regrouping
-        for policy in active:
-            if has_hook(policy, "loss_weight", "draw_samples") and (
-                (given := policy.loss_weight(Context(policy, draft, self._stream(policy, "weight")))) is not None
-            ):
-                weights = amounts(hook_name(policy, "loss_weight"), given, self.catalog.n).astype(np.float32)
-                with np.errstate(over="ignore"):
-                    product = (
-                        weights
-                        if product is None
-                        else amounts("the product of the weights", product * weights, len(weights))
-                    )
+    def _weigh(self, acting: list[Policy], draft: Draft) -> Array | None:
+        product = draft.trust if draft.regrouping is None else _times(draft.trust, draft.regrouping)
+        for policy in acting:
+            if not (has_hook(policy, "loss_weight") or id(policy) in draft.draw_weights):
+                continue
+            given = policy.loss_weight(Context(policy, draft, self.team.rng(policy, "weight")))
+            if given is not None:
+                product = _times(product, amounts(hook_name(policy, "loss_weight"), given, self.n).astype(np.float32))
         return product
 
-    def _shift(self, active: list[Policy], draft: Draft) -> Shift | None:
+    def _shift(self, acting: list[Policy], draft: Draft) -> Shift | None:
         total: Shift | None = None
-        for policy in active:
-            if (given := self._ask(policy, "shift_logits", "shift", draft)) is not None:
-                name = hook_name(policy, "shift_logits")
-                reordered = _reordered(draft.classes.get(id(policy))) or self._reordered.get(id(policy))
-                shift = checked_shift(name, given, self.catalog.vocab, reordered)
+        for policy in acting:
+            given, name = self.team.ask(policy, "shift_logits", "shift", draft), hook_name(policy, "shift_logits")
+            if given is not None:
+                reordered = count_if_reordered(draft.classes.get(id(policy))) or self.team.reordered.get(id(policy))
+                shift = checked_shift(name, given, self.team.catalog.vocab, reordered)
                 total = shift if total is None else total.plus(shift, name)
         return total
 
-    def learn_loss(self, loss: LossFacts, draft: Draft) -> None:
-        "The first batch has shown more of the loss. The shift of the epoch under way follows that."
-        self.loss = draft.loss = loss
-        active = [policy for policy in self.policies if in_window(policy, draft.epoch, self.n_epoch)]
-        with store_of(self.shared.stats).watch():
-            draft.logit_shift = self._shift(active, replace(draft, classes={}))
 
-    def finish(self, draft: Draft) -> None:
-        "Record an epoch whose `visits` and `steps` are set, and let the policies learn from it."
-        assert draft.visits is not None
-        store = store_of(self.shared.stats)
-        store.history.append((len(draft.visits.idx), self._class_counts(draft.visits)))
-        draft.visits = screened(self.shared.stats, draft.visits)
-        record(self.shared.stats, draft.visits)
-        with store.watch():
-            for policy in self.policies:
-                with noting(policy, record_of(policy).state_names):
-                    self._ask(policy, "update_state", "update", draft)
-        self._check_wanted()
-
-    @cached_property
-    def _stored_classes(self) -> Classes | None:
-        with suppress(ValueError, TypeError):  # These are only for a plot, so unusable targets are no error
-            stored = self.catalog.stored if self.catalog.has_classes else None
-            labels = stored and as_labels("labels", stored.values, self.catalog.pool, stored.vocab)
-            if isinstance(labels, Classes):
-                return labels
-        return None
-
-    def _class_counts(self, visits: Visits) -> dict[str, int]:
-        "How many of the visits each class had, where the classes are known without loading anything."
-        known = self.classes if isinstance(self.classes, Classes) else None
-        if known is None and visits.scores is not None:
-            margin, _, label, _ = visits.scores
-            counts = np.bincount(label[np.isfinite(margin)].astype(np.int64), minlength=1)
-            names = class_names(np.arange(len(counts)), self.catalog.vocab).tolist()
-        elif known := known or self._stored_classes:
-            codes, names = known.in_sorted_order()
-            counts = np.bincount(codes[visits.idx], minlength=len(names))
-        else:
-            return {}
-        return {} if len(counts) > _MOST_CLASSES_RECORDED else dict(zip(map(str, names), counts.tolist()))
+def _times(product: Array | None, weights: Array) -> Array:
+    if product is None:
+        return weights
+    with np.errstate(over="ignore"):
+        return amounts("the product of the weights", product * weights, len(weights))

@@ -79,6 +79,27 @@ class Ranks:
             return cls(dist.get_rank(), dist.get_world_size(), _all_gather)
         return cls()
 
+    @property
+    def are_apart(self) -> bool:
+        "Are there other ranks, and no way to reach them?"
+        return self.world > 1 and self.gather is None
+
+    def to_plain(self) -> dict[str, Any]:
+        "For a pickle."
+        gather = "process group" if self.gather is _all_gather else self.gather
+        return {"rank": self.rank, "world": self.world, "gather": gather}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Ranks":
+        return cls(
+            plain["rank"], plain["world"], _all_gather if plain["gather"] == "process group" else plain["gather"]
+        )
+
+    def say(self, message: str) -> None:
+        "Print it once, and not on each rank."
+        if not self.rank:
+            print(message)
+
     def _gathered(self, words: Array) -> Array:
         assert self.gather is not None
         result = self.gather(torch.from_numpy(words))

@@ -6,80 +6,46 @@
 __all__ = []
 
 # %% ../../nbs/engine/run.ipynb #39be6e40
-import copy
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, as_array, warn
 from fastai_dynsample.core.plan import Plan, Rows
-from fastai_dynsample.core.stats import SampleStats, Visits, store_of
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.engine.binding import check_same_data, follow_labels
+from fastai_dynsample.core.stats import SampleStats, store_of
+from fastai_dynsample.engine.binding import follow_labels
 from fastai_dynsample.engine.context import Draft
-from fastai_dynsample.engine.drawing import hook_name
-from fastai_dynsample.engine.formats import Saved, load_state, pack_state, snapshot
-from fastai_dynsample.engine.hooks import (
-    Policy,
-    SamplingState,
-    has_hook,
-    hook_of,
-    measures_rows,
-    record_of,
-    wish_for_losses,
-)
-from fastai_dynsample.engine.planner import Planner
+from fastai_dynsample.engine.hooks import Effect, Policy, any_does, has_hook, hook_name, measures_rows, wish_for_losses
+from fastai_dynsample.engine.learning import Learning
+from fastai_dynsample.engine.pace import check_later_sizes, has_samples_from
+from fastai_dynsample.engine.planner import Planner, SavedPlan
 from fastai_dynsample.engine.ranks import Ranks, require_equal
-from fastai_dynsample.engine.state import (
-    ABSENT,
-    all_or_nothing,
-    changed_since,
-    copy_of_state,
-    fork,
-    put,
-    state_of,
-    undo_planning,
-)
-from fastai_dynsample.measure.ledger import Columns, Ledger, joined, visits_in
+from fastai_dynsample.engine.record import SharedState, record_of
+from fastai_dynsample.engine.snapshot import Snapshot, all_or_nothing
+from fastai_dynsample.engine.state import ABSENT, plans_purely, put, undo_planning
+from fastai_dynsample.engine.team import Team
+from fastai_dynsample.measure.ledger import Columns, Ledger, join_columns, visits_in
 from fastai_dynsample.measure.loss_facts import LossFacts
-from fastai_dynsample.measure.scores import RowScores
+from fastai_dynsample.measure.recorder import BatchResult, Measurer, RowRecorder
 from fastai_dynsample.measure.shift import Shifter
-from fastai_dynsample.measure.tasks import NAME_THE_LOGITS, find_logits, find_scorer, has_scores, logits_in
-from fastai_dynsample.tensors.devices import sent
-from fastai_dynsample.tensors.packing import checksum, pack, unpack
-from fastai_dynsample.tensors.walking import bare, plain
+from fastai_dynsample.measure.tasks import NAME_THE_LOGITS, has_scores
+from fastai_dynsample.tensors.packing import checksum
 
-# %% ../../nbs/engine/run.ipynb #0ab2c64b
+# %% ../../nbs/engine/run.ipynb #a35611ed
 @dataclass(eq=False)
-class Report:
-    "What an adapter saw of one batch."
-
-    losses: Tensor | None  # One for each row
-    pred: Any
-    yb: tuple[Any, ...]
-    loss_func: Any = None  # If known. It helps to tell what the outputs mean
-    no_losses: str = ""  # Why there are no losses
-    no_scores: str = ""  # Why the rows should not be scored
-    logits: Callable[[Any], Any] | None = None  # Picks the scores out of `pred`
-    target: Any = None  # The batch's one target, before any callback changed it
-
-
-@dataclass(eq=False)
-class Epoch:
-    "A planned epoch. Per-policy values are keyed by the policy's `id`."
+class PlannedEpoch:
+    "An epoch that is ready to train."
 
     draft: Draft
     inputs: tuple[Any, ...]  # What it was planned from. If that changes, the plan is out of date
-    start_states: dict[int, dict[str, Any]]  # The policies' state before planning
-    planning_changes: dict[int, dict[str, Any]]  # What their planning hooks changed. It applies when the epoch begins
-    agreed: bool = field(default=False, init=False)  # Have the ranks compared their plans?
+    start: Snapshot  # Of the policies, before planning
+    planning_changes: list[dict[str, Any]]  # What their planning hooks changed. It applies when the epoch begins
+    agreed: bool = False  # Have the ranks compared their plans?
 
     @cached_property
     def checksum(self) -> int | None:
@@ -95,57 +61,53 @@ class Epoch:
             return weights
         return gain.copy() if weights is None else weights * gain
 
+    def apply_planning(self) -> None:
+        "Make the changes of the planning hooks, except to what the user has changed since."
+        if not any(self.planning_changes):
+            return
+        for policy, planned, edited in zip(self.start.policies, self.planning_changes, self.start.changes()):
+            changes = {name: value for name, value in planned.items() if name not in edited}
+            record_of(policy).before_planning = {name: vars(policy).get(name, ABSENT) for name in changes}
+            put(policy, changes)
 
-_WEIGHING = ("loss_weight", "draw_samples", "score_only", "trust_labels")  # The hooks that may give loss weights
-
-
+# %% ../../nbs/engine/run.ipynb #0ab2c64b
 class Run:
     "The epochs of one fit, on one rank."
 
-    def __init__(
-        self,
-        policies: Sequence[Policy],
-        catalog: Catalog,
-        layout: Layout,
-        n_epoch: int | None,
-        ranks: Ranks,
-        seed: int | None = None,
-        loss: LossFacts | None = None,
-    ) -> None:
-        "All ranks make it together."
+    def __init__(self, make_team: Callable[[], Team], ranks: Ranks) -> None:
+        "All ranks make it together, so that an error on one is an error on all."
 
         def set_up() -> None:
-            self.planner = Planner(policies, catalog, layout, n_epoch, seed, loss)
+            self.team = make_team()
+            check_later_sizes(self.team)
 
         ranks.together(set_up)
-        self.policies, self.ranks = self.planner.policies, ranks
+        self.policies, self.ranks = self.team.policies, ranks
+        self.planner, self.learning = Planner(self.team), Learning(self.team)
+        self.measuring = {f"measured/{i}": policy for i, policy in enumerate(self.policies) if measures_rows(policy)}
+        self.recorder = RowRecorder(
+            {column: Measurer(hook_name(p, "measure_rows"), p.measure_rows) for column, p in self.measuring.items()}
+        )
+        self.shifter = Shifter(any_does(self.policies, Effect.SHIFTS), self.team.loss.takes != "sigmoid")
+        self.has_own_weights = any_does(self.policies, Effect.GIVES_WEIGHTS)  # And not just those that cancel padding
         self.always_plan = True  # If not, an epoch that no policy changes is left to the loader's own order
         self.is_trial = False  # Are the policies only stand-ins, which share the real ones' stats?
         self.number: int | None = None  # The epoch's place in the fit, if the adapter counts them
-        self.measurers = {f"measured/{i}": policy for i, policy in enumerate(self.policies) if measures_rows(policy)}
-        shifts = any(has_hook(policy, "shift_logits") for policy in self.policies)
-        self.shifter = Shifter(shifts, may_normalise=self.planner.loss.takes != "sigmoid")
-        self.epoch: Epoch | None = None  # The one that is under way
+        self.epoch: PlannedEpoch | None = None  # The one that is under way
         self.step = 0  # How many of its steps the loop has taken
         self.has_recorded = False
         self.error: Exception | None = None  # Held back until the other ranks can be told
-        self._ahead: Epoch | None = None
-        self._ledger = Ledger(0, False)
-        self._scorer: RowScores | None = None
-        self._found_logits: Callable[[Any], Any] | None = None  # Picks them out of an output that does not name them
-        self._logits_ndim = 0  # In the first batch
+        self._ahead: PlannedEpoch | None = None
         self._agree_on_state()
         self.share_edits()
 
     @property
-    def shared(self) -> SamplingState:
-        "The policies' common state. `load_sampling` may replace it at any time."
-        shared = self.planner.shared = record_of(self.policies[0]).shared or self.planner.shared
-        return shared
+    def shared(self) -> SharedState:
+        return self.team.shared
 
     @property
     def stats(self) -> SampleStats:
-        return self.shared.stats
+        return self.team.shared.stats
 
     @property
     def _number(self) -> int:
@@ -156,36 +118,25 @@ class Run:
         "Of the epoch under way, or else of the next."
         return self.upcoming().draft.plan
 
-    @property
-    def has_own_weights(self) -> bool:
-        "May the fit have loss weights that do more than cancel padding?"
-        return any(has_hook(policy, *_WEIGHING) for policy in self.policies)
-
-    def learn_loss(self, loss: LossFacts) -> None:
-        "Take note of what the first batch has shown of the loss."
-        if loss != self.planner.loss or loss.pulls is not self.planner.loss.pulls:
-            assert self.epoch is not None
-            self.planner.learn_loss(loss, self.epoch.draft)
-
     # Ranks
 
     def _agree_on_state(self) -> None:
         "Check that the ranks start from the same data and state, and give them rank 0's seed."
         shared = self.shared
-        data, epochs, entropy = zip(
-            *self.ranks.share(lambda: (self.planner.identity.checksum, shared.stats.epochs, shared.entropy))
-        )
+        everyones = self.ranks.share(lambda: (self.team.identity.checksum, shared.stats.epochs, shared.entropy))
+        data, epochs, entropy = zip(*everyones)
         require_equal(data, "training data", "Split it the same way on every rank: give RandomSplitter a `seed`.")
         require_equal(epochs, "sampling state", "Call `load_sampling` on every rank.")
         shared.entropy = entropy[0]
 
     def _edits(self) -> list[tuple[Policy, Array]]:
-        hooks = ((policy, hook_of(policy, "pending_edits")) for policy in self.policies)
-        return [(policy, np.asarray(edits)) for policy, hook in hooks if hook and (edits := hook()) is not None]
+        pending = [(policy, policy.pending_edits()) for policy in self.policies if has_hook(policy, "pending_edits")]
+        return [(policy, np.asarray(edits)) for policy, edits in pending if edits is not None]
 
     def share_edits(self) -> None:
         "Apply on every rank what was changed by hand on any."
-        if mine := self._edits():
+        mine = self._edits()
+        if mine:
             everyones = self.ranks.together(lambda: [edits for _, edits in mine])
             for (policy, _), edits in zip(mine, zip(*everyones)):
                 policy.apply_edits(list(edits))
@@ -212,56 +163,56 @@ class Run:
 
     def _inputs(self) -> tuple[Any, ...]:
         shared, edits = self.shared, [edits.tobytes() for _, edits in self._edits()]
-        return shared, shared.stats.epochs, self._number, self.planner.salt, self.always_plan, edits
+        return shared, shared.stats.epochs, self._number, self.team.salt, self.always_plan, edits
 
     @property
     def is_out_of_date(self) -> bool:
         "Would the epoch under way be planned otherwise now?"
         return self.epoch is not None and self.epoch.inputs != self._inputs()
 
-    def upcoming(self) -> Epoch:
+    def upcoming(self) -> PlannedEpoch:
         "The epoch under way, or else the next, which is planned once unless what it depends on changes."
         if self.epoch is not None and self.epoch.draft.stats is self.stats:
             return self.epoch
-        self.epoch, inputs = None, self._inputs()
-        if self._ahead is None or self._ahead.inputs != inputs:
+        self.epoch = None
+        if self._ahead is None or self._ahead.inputs != self._inputs():
             self._ahead = None  # Free the old plan first
-            self._ahead = self._planned(inputs)
+            self._ahead = self.planned()
         return self._ahead
 
-    def _planned(self, inputs: tuple[Any, ...]) -> Epoch:
+    def planned(self, saved: SavedPlan | None = None) -> PlannedEpoch:
         "Plan the next epoch, and leave the policies' state as it was. Past `n_epoch`, each is planned like the last."
+        inputs, number = self._inputs(), min(self._number, (self.team.n_epoch or sys.maxsize) - 1)
         if not self.is_trial:
-            follow_labels(self.shared, self.policies, self.planner.identity)
-        before = {id(policy): copy_of_state(policy) for policy in self.policies}
+            follow_labels(self.shared, self.policies, self.team.identity)
+        start = Snapshot(self.policies, copies=lambda policy, _: not plans_purely(policy))
         try:
-            number = min(self._number, (self.planner.n_epoch or sys.maxsize) - 1)
-            draft = self.planner.plan(number, self.always_plan)
+            draft = self.planner.plan(number, self.always_plan, saved)
         finally:
-            changes = {id(policy): changed_since(before[id(policy)], policy) for policy in self.policies}
-            for policy in self.policies:
-                put(policy, {name: before[id(policy)].get(name, ABSENT) for name in changes[id(policy)]})
-        return Epoch(draft, inputs, before, changes)
+            changes = start.restore()
+        return PlannedEpoch(draft, inputs, start, changes)
 
-    def begin_epoch(self, earlier: Columns | None = None) -> None:
+    def begin_epoch(self) -> None:
         "Begin the upcoming epoch, unless it is under way."
-        if (epoch := self.upcoming()) is self.epoch:
-            return
-        for policy in self.policies:
-            changes = epoch.planning_changes[id(policy)]
-            if changes:  # What the user has changed since the plan was made stands
-                edited = changed_since(epoch.start_states[id(policy)], policy)
-                changes = {name: value for name, value in changes.items() if name not in edited}
-            record_of(policy).before_planning = {name: vars(policy).get(name, ABSENT) for name in changes}
-            put(policy, changes)
-        plan, world = epoch.draft.plan, self.planner.layout.world
-        expected = (self.planner.catalog.n if plan is None else int(plan.widths.sum())) // world
-        self.epoch, self.step, self.error, self._ledger = epoch, 0, None, Ledger(expected, world > 1, earlier)
+        epoch = self.upcoming()
+        if epoch is not self.epoch:
+            self._begin(epoch, 0, None)
+
+    def resume_epoch(self, saved: SavedPlan, step: int, earlier: Columns | None) -> None:
+        "Go on after `step` steps of a `saved` epoch, which had measured the `earlier` rows."
+        self._begin(self.planned(saved), step, earlier)
+
+    def _begin(self, epoch: PlannedEpoch, step: int, earlier: Columns | None) -> None:
+        epoch.apply_planning()
+        plan, world = epoch.draft.plan, self.team.layout.world
+        rows = self.team.catalog.n if plan is None else int(plan.widths.sum())
+        self.epoch, self.step, self.error = epoch, step, None
+        self.recorder.ledger = Ledger(rows // world, world > 1, earlier)
 
     def forget_epoch(self) -> None:
         "Leave the epoch under way unrecorded. It is the next again."
         if self.epoch is not None:
-            self.epoch, self._ledger = None, Ledger(0, False)
+            self.epoch, self.recorder.ledger = None, Ledger(0, False)
             for policy in self.policies:
                 undo_planning(policy)
 
@@ -275,184 +226,80 @@ class Run:
                 columns = {"idx": draft.drawn}
             else:
                 self.agree_on_plan()
-                columns = joined(self.ranks.share(self._read_ledger))
-            if ranks == self.ranks or self.ranks.gather is None:
+                columns = join_columns(self.ranks.share(self.read_ledger))
+            if not as_planned or self.ranks.gather is None:
                 self.share_edits()
-            self._ledger = Ledger(0, False)
+            self.recorder.ledger = Ledger(0, False)
             draft.visits = visits_in(columns)
-            draft.measured = {id(policy): columns[name] for name, policy in self.measurers.items() if name in columns}
+            draft.measured = {id(policy): columns[name] for name, policy in self.measuring.items() if name in columns}
             with all_or_nothing(shared, self.policies):
-                ranks.together(lambda: self.planner.finish(draft))
+                ranks.together(lambda: self.learning.from_epoch(draft))
                 shared.next_epoch, shared.loaded = self._number + 1, False
             for policy in self.policies:
                 record_of(policy).before_planning = {}
         finally:
-            self.epoch.start_states = self.epoch.planning_changes = {}  # An adapter may keep the epoch for its plan
+            self.epoch.start, self.epoch.planning_changes = Snapshot([]), []  # An adapter may keep it for its plan
             self.forget_epoch()
             self._ahead = None
         return len(draft.visits.idx)
 
     def outlasts_empty_epoch(self) -> bool:
         "Is the fit to go on, though the upcoming epoch has no samples? Rank 0 tells the user."
-        goes_on, number = self._has_samples_later(), self._number
-        if not self.ranks.rank:
-            print(
-                f"Epoch {number} has no samples to train on. Some come back later, so the fit goes on."
-                if goes_on
-                else f"No samples are left to train on in epoch {number}, so the fit ends here. The model is kept."
+        number = self._number
+        goes_on = has_samples_from(number, self.team)
+        if goes_on:
+            self.ranks.say(f"Epoch {number} has no samples to train on. Some come back later, so the fit goes on.")
+        else:
+            self.ranks.say(
+                f"No samples are left to train on in epoch {number}, so the fit ends here. The model is kept."
             )
         return goes_on
 
-    def _has_samples_later(self) -> bool:
-        "Would a later epoch of the fit have samples, if those until then stay empty? It is tried on copies."
-        planner, policies = copy.copy(self.planner), [fork(policy) for policy in self.policies]
-        planner.policies, planner.shared = policies, copy.deepcopy(self.shared)
-        for number in range(self._number, planner.n_epoch or 0):
-            draft = planner.plan(number, always=True)
-            if draft.steps:
-                return True
-            planner.finish(replace(draft, visits=Visits(np.empty(0, np.int64))))
-        return False
-
     # Steps
 
-    def record(self, step: int, rows: Rows, report: Callable[[], Report]) -> None:
+    def learn_loss(self, loss: LossFacts) -> None:
+        "Take note of what the first batch has shown of the loss."
+        if loss != self.team.loss or loss.pulls is not self.team.loss.pulls:
+            assert self.epoch is not None
+            self.planner.learn_loss(loss, self.epoch.draft)
+
+    def record(self, step: int, rows: Rows, result: Callable[[], BatchResult]) -> None:
         "Add a batch. An error reaches all ranks: at once at the fit's first batch, and otherwise when the epoch ends."
         if not self.has_recorded:
-            self.ranks.together(lambda: self._add(step, rows, self._first(rows, report())))
+            self.ranks.together(lambda: self._record_first(step, rows, result()))
             self.has_recorded = True
         elif self.error is None:
             try:
-                self._add(step, rows, report())
+                self.recorder.add(step, rows, result())
             except Exception as error:
                 if self.ranks.gather is None:
                     raise
                 self.error = error  # Raising now would leave the other ranks waiting for this one's gradients
 
-    def _first(self, rows: Rows, report: Report) -> Report:
+    def _record_first(self, step: int, rows: Rows, result: BatchResult) -> None:
         "Show the first batch to the policies, and find out from it what can be measured."
-        for policy in self.policies if isinstance(report.target, Tensor) else ():
-            if (check := hook_of(policy, "check_first_batch")) and report.target.shape[:1] == rows.idx.shape:
-                check(rows.idx.copy(), as_array(report.target))
-        self._found_logits = (
-            None if report.logits or report.no_scores else find_logits(report.pred, report.yb, report.losses)
-        )
-        pred = logits_in(report.pred, report.logits or self._found_logits)
-        found = report.no_scores or find_scorer(report.loss_func, pred, report.yb, report.losses)
-        self._scorer, unscored = (None, found) if isinstance(found, str) else (found, "")
-        task, self._logits_ndim = self._scorer and self._scorer.task, getattr(pred, "ndim", 0)
-        no_classes = None if task == "classes" else unscored or f"this fit's labels are {task}."
-        self.planner.note_unmeasured(report.no_losses if report.losses is None else None, no_classes)
-        wish = wish_for_losses(self.policies)
-        store_of(self.stats).unscored = "" if wish is False else unscored
-        if wish and not report.no_scores and has_scores(pred, report.yb):
-            warn(f"The model returns a {type(pred).__name__}, so `label_issues` will not work. {NAME_THE_LOGITS}")
-        return report
-
-    def _add(self, step: int, rows: Rows, report: Report) -> None:
-        entries: dict[str, tuple[Tensor, ...]] = {} if report.losses is None else {"loss": (report.losses,)}
-        if scorer := self._scorer if report.yb else None:
-            logits = logits_in(report.pred, report.logits or self._found_logits)
-            if len(rows.idx) == 1 and logits.ndim < self._logits_ndim:  # The model has squeezed a batch of one
-                logits = logits.reshape(1, *logits.shape, *[1] * (self._logits_ndim - logits.ndim - 1))
-            entries[scorer.column] = logits, sent(bare(report.yb[0]), logits.device)
-        for name, policy in self.measurers.items():
-            with torch.no_grad():
-                values = plain(
-                    bare(torch.as_tensor(policy.measure_rows(plain(report.pred), plain(report.yb), rows.idx)))
-                )
-            if values.shape not in ((len(rows.idx),), (len(rows.idx), 1)):
-                raise ValueError(
-                    f"`{hook_name(policy, 'measure_rows')}` must give one value for each of the {len(rows.idx)} rows, "
-                    f"got shape {tuple(values.shape)}."
-                )
-            entries[name] = (values.reshape(-1),)
-        self._ledger.add(step, rows, entries, scorer)
+        recorder, target = self.recorder, result.target
+        if isinstance(target, Tensor) and target.shape[:1] == rows.idx.shape:
+            for policy in self.policies:
+                if has_hook(policy, "check_first_batch"):
+                    policy.check_first_batch(rows.idx.copy(), as_array(target))
+        recorder.examine(result)
+        task = recorder.scorer and recorder.scorer.task
+        no_classes = None if task == "classes" else recorder.unscored or f"this fit's labels are {task}."
+        self.team.note_unmeasured(result.no_losses if result.losses is None else None, no_classes)
+        wish, output = wish_for_losses(self.policies), recorder.logits_of(result)
+        store_of(self.stats).unscored = "" if wish is False else recorder.unscored
+        if wish and not result.no_scores and has_scores(output, result.yb):
+            warn(f"The model returns a {type(output).__name__}, so `label_issues` will not work. {NAME_THE_LOGITS}")
+        recorder.add(step, rows, result)
 
     @property
-    def has_reports(self) -> bool:
+    def has_rows(self) -> bool:
         "Has anything been recorded in the epoch under way?"
-        return bool(self._ledger) or self.error is not None
+        return bool(self.recorder.ledger) or self.error is not None
 
-    def _read_ledger(self, before: int | None = None) -> Columns:
+    def read_ledger(self, before: int | None = None) -> Columns:
+        "This rank's rows of the epoch under way, or those of the steps `before` this one."
         if self.error is not None:
             raise self.error
-        return self._ledger.read(before)
-
-    # Saving
-
-    def state(self, all_ranks: bool, step: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
-        """The state at the epoch's start and what has happened since, up to `step` if that is given.
-
-        `all_ranks` makes it a collective.
-        """
-        step = self.step if step is None else step
-        if self.epoch is None or not step:
-            return snapshot(self.policies)
-        if all_ranks:
-            self.share_edits()
-        header, arrays = snapshot(self.policies, self.epoch.start_states)
-        changes = {}
-        for place, policy in enumerate(self.policies):
-            changed = changed_since(self.epoch.start_states[id(policy)], policy)
-            changes[str(place)] = {name: pack_state(policy, name, value, arrays) for name, value in changed.items()}
-        read = partial(self._read_ledger, step)
-        ledgers = dict(enumerate(self.ranks.share(read))) if all_ranks else {self.ranks.rank: read()}
-        progress = {"step": step, "plan": self.epoch.checksum, "world": self.ranks.world}
-        return header | {"progress": progress | {"changes": changes, "ledgers": pack(ledgers, arrays)}}, arrays
-
-    def plan_again(self) -> None:
-        "For a copy or a pickle, whose epochs know the policies by the `id` that they had."
-        was_under_way, step, ledger = self.epoch is not None, self.step, self._ledger
-        self.epoch = self._ahead = None
-        self.planner.reintroduce()
-        if was_under_way:
-            self.begin_epoch()
-            self.step, self._ledger = step, ledger
-
-    def load(self, header: Any, arrays: dict[str, Array], what: str, may_restart: bool = False) -> None:
-        "Go on from what `state` gave, or with `may_restart` at least from its epoch. An error changes nothing."
-        saved, catalog = Saved.read(self.policies, header, arrays, what), self.planner.catalog
-        check_same_data(what, saved.shared, self.planner.identity)
-        store, old = store_of(saved.shared.stats), store_of(self.stats)
-        store.dataset, store.wanted, saved.shared.in_sampler = catalog, old.wanted, self.shared.in_sampler
-        ours, theirs = dict(vars(self)), [(state_of(policy), copy.copy(record_of(policy))) for policy in self.policies]
-        try:
-            saved.apply()
-            self.epoch = self._ahead = None
-            if "progress" in header:
-                self._go_on_from(header["progress"], arrays, what, may_restart)
-        except BaseException:
-            vars(self).update(ours)
-            for policy, (state, record) in zip(self.policies, theirs):
-                put(policy, dict.fromkeys(state_of(policy), ABSENT) | state)
-                vars(record_of(policy)).update(vars(record))
-            raise
-
-    def _go_on_from(self, progress: dict[str, Any], arrays: dict[str, Array], what: str, may_restart: bool) -> None:
-        "Plan the saved epoch again, and take it up where it was left."
-        try:
-            step, plan, world = progress["step"], progress["plan"], progress["world"]
-            ledgers, changes = unpack(progress["ledgers"], arrays), progress["changes"]
-            changes = [{name: unpack(value, arrays) for name, value in part.items()} for part in changes.values()]
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{what} is damaged: {error!r}.") from error
-        if world != self.ranks.world or plan != self.upcoming().checksum:
-            message = (
-                f"{what} was saved in the middle of an epoch, on {world} rank(s), and that epoch cannot be planned "
-                "again here. Use the same policies, batch size and number of ranks, and let hooks take random numbers "
-                "from `ctx.rng` only. State from the end of an epoch suits any batch size and number of ranks."
-            )
-            if not may_restart:
-                raise ValueError(message)
-            warn(f"{message} For now, that epoch starts again.")
-            return
-        if self.ranks.rank not in ledgers and any(ledgers.values()):
-            warn(
-                f"{what} was saved by another rank in the middle of an epoch, so this rank's first {step} batches of "
-                "that epoch are missing from the stats. Save a PlanSampler on each rank, or use PlanLoader."
-            )
-        self.begin_epoch(ledgers.get(self.ranks.rank))
-        self.step = step
-        for policy, changed in zip(self.policies, changes):
-            load_state(policy, changed)
+        return self.recorder.ledger.read(before)

@@ -6,6 +6,7 @@
 __all__ = ['IndexedDL']
 
 # %% ../../nbs/loading/indexed.ipynb #3b8b948c
+import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from fastai.torch_core import to_device
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.loading.collate import check_rows, is_reordering
 from fastai_dynsample.loading.feeds import Bookmark, FastaiFeed, TorchFeed
 from fastai_dynsample.loading.source import borrowed_rng, read_loader
@@ -146,10 +148,12 @@ class IndexedDL(DataLoader):
             yield (torch.from_numpy(rows.idx), *(batch if isinstance(batch, tuple | list) else (batch,)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_feed": None}
+        return to_pickle({**vars(self), "_feed": None, "_plan": None, "batches": self.batches})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _feed=None)
+        vars(self).update(from_pickle("IndexedDL", state))
+        batches = vars(self).pop("batches")
+        self._plan = None if batches is None else Plan.from_batches("batches", batches, sys.maxsize)
 
     def one_batch(self) -> tuple[Any, ...]:
         "The first batch, with its indices."

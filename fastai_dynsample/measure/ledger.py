@@ -123,7 +123,7 @@ class Ledger:
         if any(real is not None for real in reals):
             real = np.concatenate([np.ones(size, bool) if real is None else real for size, real in zip(sizes, reals)])
             columns = {name: column[..., real] for name, column in columns.items()}
-        return joined([self.earlier, columns])
+        return join_columns([self.earlier, columns])
 
 
 def visits_in(columns: Columns) -> Visits:
@@ -133,7 +133,7 @@ def visits_in(columns: Columns) -> Visits:
     return visits if task == "classes" else replace(visits, task=task, doubts=columns[task])
 
 
-def joined(parts: Sequence[Columns]) -> Columns:
+def join_columns(parts: Sequence[Columns]) -> Columns:
     "The rows of several ledgers as one. Rows that have steps are put in their order."
     parts = [part for part in parts if part]
     if len(parts) < 2:

@@ -17,6 +17,7 @@ from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import function
+from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.loading.collate import leaves
 from fastai_dynsample.tensors.devices import as_losses, device_in, sent
 from fastai_dynsample.tensors.trials import attempt, untouched
@@ -55,7 +56,7 @@ MADE_IN_THE_MODEL = (
 class SampleLosses:
     "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
 
-    logits: Callable[[Any], Any] | None = None  # An older export lacks it, and the next four
+    logits: Callable[[Any], Any] | None = None
     sums_copies = False  # Do two copies of a row have twice its loss? Known if they stand in for it
     axes: Axes | None = None  # Those of the output and the targets, unless they are batch-first
     as_given: bool | None = None  # Does the loss need the precision that it trains in? None until it has run
@@ -256,7 +257,7 @@ class SampleLosses:
 
 def sample_losses_of(wrapper: "UnreducedLoss") -> SampleLosses:
     "What finds each sample's loss for `wrapper`."
-    return wrapper._meter  # Exported Learners know it by this name
+    return wrapper._meter
 
 
 def unwrapped(loss_func: Any) -> tuple[Any, Callable[[Any], Any] | None]:
@@ -356,4 +357,12 @@ class UnreducedLoss(nn.Module):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "losses": None}
+        given = {"per_sample": self._meter.per_sample, "logits": self._meter.logits}
+        return to_pickle({**vars(self), "losses": None, "_meter": given})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = from_pickle("UnreducedLoss", state)
+        given = state.pop("_meter")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._meter = SampleLosses(self.loss_func, given["per_sample"])
+        self._meter.logits = given["logits"]

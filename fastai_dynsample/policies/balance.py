@@ -16,9 +16,9 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.core import quotas
-from fastai_dynsample.core.cells import Cells, gaps
 from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, by_class, choice, for_classes, number, warn, whole
 from fastai_dynsample.core.labels import Classes, Tags, check_names
+from fastai_dynsample.core.quotas import Cells, gaps
 from fastai_dynsample.engine.answers import Quotas
 from fastai_dynsample.engine.context import Context
 from fastai_dynsample.policies.turns import TakesTurns

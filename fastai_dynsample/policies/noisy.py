@@ -67,7 +67,6 @@ class SkipNoisy(SamplePolicy):
         is_scored = ctx.visits.scores is not None and not ctx.visits.diverged
         if is_warm and is_scored and (acted or ctx.acts_in(ctx.epoch + 1)):
             self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
-            self._trust[self.suspects] = 0  # Format 1 saved these alone
             self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS, ctx.shift)
 
     def forget_relabelled(self, idx: Array) -> None:

@@ -25,7 +25,7 @@ from torch import nn
 from torch.utils import data as tud
 
 import fastai_dynsample as dyn
-from fastai_dynsample.core.stats import SampleStats, Visits, record, store_of
+from fastai_dynsample.core.stats import SampleStats, Visits, record_visits, store_of
 
 ROWS = 400
 PLANTED = np.arange(7, ROWS, 20)
@@ -319,7 +319,7 @@ def test_a_doubt_is_averaged_since_the_label_last_changed(epochs):
     stats, runs = SampleStats(4), [[] for _ in range(4)]
     for visits in epochs:
         idx, doubt, mark = np.array(visits, int).reshape(-1, 3).T
-        record(stats, Visits(idx, task="tags", doubts=np.float32([doubt, idx, mark, mark, mark])))
+        record_visits(stats, Visits(idx, task="tags", doubts=np.float32([doubt, idx, mark, mark, mark])))
         for i, *visit in visits:
             runs[i] = [*runs[i], visit] if runs[i] and runs[i][-1][1] == visit[1] else [visit]
     want = [np.average([d for d, _ in run], weights=range(1, len(run) + 1)) if run else np.nan for run in runs]

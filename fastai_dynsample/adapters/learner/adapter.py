@@ -9,6 +9,7 @@ __all__ = []
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,15 @@ from fastai_dynsample.core.checks import callers
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import OTHER_LABELS
 from fastai_dynsample.engine.binding import refuse_repeats
-from fastai_dynsample.engine.hooks import Policy, changes_epoch, policies_in, record_of, wish_for_losses
-from fastai_dynsample.engine.run import Epoch, Report, Run
-from fastai_dynsample.engine.state import fork
+from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in, wish_for_losses
+from fastai_dynsample.engine.record import record_of
+from fastai_dynsample.engine.run import PlannedEpoch, Run
+from fastai_dynsample.engine.snapshot import stand_in
+from fastai_dynsample.engine.team import Team
 from fastai_dynsample.loading.feeds import Bookmark
 from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.measure.loss_facts import LossFacts
+from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.tasks import logits_in
 from fastai_dynsample.measure.unreduced import unwrapped
 from fastai_dynsample.tensors.devices import device_in, sent
@@ -69,7 +73,7 @@ class LearnerAdapter:
         self.learn, self.is_trial = learn, is_lr_find(learn)
         self.made_for: list[Any] = []  # The loader, its settings and the policies that `run` was made for
         self.column: SamplesColumn | None = None
-        self.epoch: Epoch | None = None  # The one that is training
+        self.epoch: PlannedEpoch | None = None  # The one that is training
         self.rows: Rows | None = None  # Of the batch that is training
         self.own_pred: Any = None  # The model's output, while the loss is given shifted logits
         self.first_step: Examination | None = None  # Of the run's first batch, until it has its loss
@@ -104,7 +108,7 @@ class LearnerAdapter:
 
     def before_fit(self) -> None:
         has_table = hasattr(getattr(self.learn, "recorder", None), "metric_names")
-        if has_table and not self.is_trial and any(map(changes_epoch, self.policies)):
+        if has_table and not self.is_trial and any_does(self.policies, Effect.CHANGES_BATCHES):
             place = column_place(self.learn)
             self.column = None if place is None else SamplesColumn(self.learn, place)
 
@@ -125,12 +129,13 @@ class LearnerAdapter:
         ranks.together(read_data)
         catalog, loss = self.data.catalog, LossFacts.of(real_loss(learn)[0])
         if self.is_trial:
-            self.run = Run([fork(policy) for policy in policies], catalog, self.layout, 1, ranks, loss=loss)
+            stand_ins = [stand_in(policy) for policy in policies]
+            self.run = Run(partial(Team, stand_ins, catalog, self.layout, 1, loss=loss), ranks)
             self.run.is_trial = True
         else:
-            self.run = Run(policies, catalog, self.layout, learn.n_epoch, ranks, loss=loss)
+            self.run = Run(partial(Team, policies, catalog, self.layout, learn.n_epoch, loss=loss), ranks)
             if not _is_frozen_start(learn):
-                self.run.planner.warn_idle()
+                self.run.team.warn_idle()
             self._follow_start_epoch()
         tfms = getattr(getattr(self.data.dl, "after_batch", None), "fs", ())
         self.reporter = BatchReporter(learn, wish_for_losses([*policies, *tfms]))
@@ -168,7 +173,7 @@ class LearnerAdapter:
         run.forget_epoch()
         run.always_plan = self.data.fills_no_batch
         run.number = 0 if self.is_trial else learn.epoch
-        run.planner.salt = learn.epoch if self.is_trial else 0
+        run.team.salt = learn.epoch if self.is_trial else 0
         for cb in learn.cbs:
             if isinstance(cb, Resumer) and cb.run and not self.is_trial:
                 bookmark = cb.before_plan(self)
@@ -235,7 +240,7 @@ class LearnerAdapter:
         if self.run.shifter.is_needed:
             self._shift(epoch)
 
-    def _shift(self, epoch: Epoch) -> None:
+    def _shift(self, epoch: PlannedEpoch) -> None:
         learn, choose = self.learn, unwrapped(real_loss(self.learn)[0])[1]
         if (shift := epoch.draft.logit_shift) is not None and (identity := loss_identity(learn)) != self.pulls_are_of:
             self.run.learn_loss(pulls_of(learn, LossFacts.of(real_loss(learn)[0]), shift.for_tags))
@@ -280,7 +285,7 @@ class LearnerAdapter:
         if self.factor is not None:
             self.learn.loss_grad, self.factor = self.learn.loss_grad * self.factor, None
 
-    def _report(self, rows: Rows, shifted: bool) -> Report:
+    def _report(self, rows: Rows, shifted: bool) -> BatchResult:
         if first := not self.run.has_recorded:
             check_order(self.loaded_target, self.learn)
             if self.data.catalog.belies_labels(rows.idx, self.loaded_target):

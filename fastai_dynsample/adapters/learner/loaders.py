@@ -18,7 +18,7 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, deal_like_fastai
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.engine.hooks import Policy, changes_epoch
+from fastai_dynsample.engine.hooks import Effect, Policy, first_that
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.loading.indexed import Feed, IndexedDL, unwrap
 from fastai_dynsample.loading.source import is_a, read_loader
@@ -92,10 +92,9 @@ class TrainingData:
 
     def layout_for(self, policies: Sequence[Policy], world: int = 1, always: bool = False) -> Layout:
         "The loader's layout, unless `policies` would override a way of sampling that it has."
-        name = next(
-            (type(policy).__name__ for policy in policies if changes_epoch(policy)), "a plan" if always else None
-        )
-        if name and self.source.custom:
+        changer = first_that(policies, Effect.CHANGES_BATCHES)
+        if self.source.custom and (changer or always):
+            name = type(changer).__name__ if changer else "a plan"
             raise ValueError(
                 f"The training loader has {self.source.custom}, which {name} would override. Use a plain loader, "
                 "and give any fixed sampling weights through a SamplePolicy's `rate`."

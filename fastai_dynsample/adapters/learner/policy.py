@@ -16,9 +16,10 @@ from fastai_dynsample.adapters.learner.adapter import LearnerAdapter
 from fastai_dynsample.adapters.learner.loaders import hide_indices
 from fastai_dynsample.core.checks import number, whole
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.engine.hooks import Policy, Record, policies_in, record_of
+from fastai_dynsample.core.versions import from_pickle, to_pickle
+from fastai_dynsample.engine.hooks import Policy, policies_in
+from fastai_dynsample.engine.record import PolicyRecord, record_of
 from fastai_dynsample.engine.state import ABSENT, state_of
-from fastai_dynsample.migrations.legacy import upgraded
 
 # %% ../../../nbs/adapters/learner/policy.ipynb #b8978ee4
 _MOST_NAMES = 16  # A longer list of strings is taken for per-sample values, not for column names
@@ -89,20 +90,21 @@ class SamplePolicy(Policy, Callback):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        "In an exported Learner it keeps only plain settings. Pickled by itself, it keeps its arguments and state."
-        record, own_state = record_of(self), state_of(self)
-        left_out = {"_record", "_state", *(record.derived_names - own_state.keys())}
-        state = {
-            k: v for k, v in (vars(self) | record.before_planning).items() if k not in left_out and v is not ABSENT
-        }
-        if self.learn is None:
-            return {**state, "_record": record.detached()}
-        state = {k: v for k, v in state.items() if k not in (self.state_attrs or ()) and k not in record.state_names}
-        lost = tuple(name for name, value in state.items() if name != "learn" and not _is_small(value))
-        return {**state, **dict.fromkeys(lost), "_record": Record(lost=record.lost or lost)}
+        "Pickled by itself, it keeps its arguments and state. In an exported Learner it keeps only plain settings."
+        record = record_of(self)
+        left_out = {"_record", "_state", *(record.derived_names - state_of(self).keys())}
+        if self.learn is not None:
+            left_out |= {*(self.state_attrs or ()), *record.state_names}
+        attributes = vars(self) | record.before_planning
+        state = {name: value for name, value in attributes.items() if name not in left_out and value is not ABSENT}
+        if self.learn is not None:
+            lost = tuple(name for name, value in state.items() if name != "learn" and not _is_small(value))
+            state, record = state | dict.fromkeys(lost), PolicyRecord(lost=record.lost or lost)
+        return to_pickle({**state, "_record": record.to_plain()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(upgraded(state))
+        state = from_pickle("policy", state)
+        super().__setstate__({**state, "_record": PolicyRecord.from_plain(state["_record"])})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.learner.examination import Examination, gates_of
-from fastai_dynsample.engine.run import Report
 from fastai_dynsample.loading.collate import is_reordering
 from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.measure.graphs import Paths
+from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.tasks import logits_in
 from fastai_dynsample.measure.unreduced import (
     MADE_IN_THE_MODEL,
@@ -85,7 +85,7 @@ class BatchReporter:
             return losses
         return torch.lerp(self.sample_losses(learn.pred, mixer.yb1, bs), losses, mixer.lam.as_subclass(Tensor).float())
 
-    def report(self, bs: int, first: bool, shifted: bool) -> Report:
+    def report(self, bs: int, first: bool, shifted: bool) -> BatchResult:
         "The Learner's current batch of `bs` rows. `shifted` says that the training loss saw other logits."
         learn, losses = self.learn, None
         if self.uses_losses is not False:
@@ -99,11 +99,11 @@ class BatchReporter:
         loss_func, mixer = real_loss(learn)
         inner, logits = unwrapped(loss_func)
         if not first:
-            return Report(losses, learn.pred, learn.yb, logits=logits)
+            return BatchResult(losses, learn.pred, learn.yb, logits=logits)
         blended = mixer is None and any(is_a(cb, "MixHandler") and cb.run for cb in learn.cbs)
         no_scores = "MixUp or CutMix blends these targets." if blended else self.no_losses if losses is None else ""
         no_scores = no_scores or self.no_scores
-        return Report(losses, learn.pred, learn.yb, inner, self.no_losses, no_scores, logits)
+        return BatchResult(losses, learn.pred, learn.yb, logits, inner, self.no_losses, no_scores)
 
 
 def check_order(loaded: Any, learn: Any) -> None:

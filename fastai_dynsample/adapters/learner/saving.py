@@ -16,12 +16,10 @@ from fastai.callback.core import Callback
 
 from fastai_dynsample.adapters.learner.adapter import is_lr_find
 from fastai_dynsample.adapters.learner.loaders import TrainingData
-from fastai_dynsample.core.stats import store_of
 from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.engine.binding import check_same_data
 from fastai_dynsample.engine.files import check_writable, read_archive, write_archive
-from fastai_dynsample.engine.formats import KIND, Saved, snapshot
-from fastai_dynsample.engine.hooks import Policy, SamplingState, policies_in, record_of
+from fastai_dynsample.engine.formats import KIND, load_state, pack_state
+from fastai_dynsample.engine.hooks import Policy, policies_in
 from fastai_dynsample.engine.ranks import Ranks
 
 # %% ../../../nbs/adapters/learner/saving.ipynb #51e5075c
@@ -31,16 +29,11 @@ def _policies_among(cbs: Any) -> list[Policy]:
     return policies
 
 
-def _check_against_known_data(policy: Policy, loaded: SamplingState, what: str) -> None:
-    "Refuse `loaded` if `policy` already knows other data. If it knows the same, tell `loaded` of it."
-    current, store = record_of(policy).shared, store_of(loaded.stats)
-    if (learn := getattr(policy, "learn", None)) is not None and len(getattr(learn.dls, "train_ds", ())):
-        store.dataset = catalog = TrainingData(learn.dls.loaders).catalog
-        check_same_data(what, loaded, Identity.of(catalog))
-    elif current is not None and (current.in_sampler or (current.stats.epochs and not current.loaded)):
-        check_same_data(what, loaded, current.known_data)
-    if current is not None and not loaded.known_data.difference(current.known_data):
-        store.dataset, loaded.in_sampler = store.dataset or store_of(current.stats).dataset, current.in_sampler
+def _data_of_their_learner(policies: list[Policy]) -> Identity | None:
+    for learn in (getattr(policy, "learn", None) for policy in policies):
+        if learn is not None and len(getattr(learn.dls, "train_ds", ())):
+            return Identity.of(TrainingData(learn.dls.loaders).catalog)
+    return None
 
 # %% ../../../nbs/adapters/learner/saving.ipynb #bc03dfe9
 def save_sampling(
@@ -48,7 +41,7 @@ def save_sampling(
     path: str | os.PathLike[str],  # The file. No suffix is added, and its folder is made if need be
 ) -> None:
     "Write the state of `cbs`. The file is replaced in one step, so a crash leaves the previous one whole."
-    contents = snapshot(_policies_among(cbs))
+    contents = pack_state(_policies_among(cbs))
     check_writable(Path(path), "save_sampling")
     write_archive(Path(path), *contents)
 
@@ -64,10 +57,7 @@ def load_sampling(
             f"There is no file {path.absolute()}. SaveSampling writes under `learn.path`, so for its file pass "
             f"`learn.path / {path.name!r}`."
         )
-    saved = Saved.read(policies, *read_archive(path, KIND), str(path))
-    for policy in policies:
-        _check_against_known_data(policy, saved.shared, str(path))
-    saved.apply()
+    load_state(policies, *read_archive(path, KIND), str(path), _data_of_their_learner(policies))
 
 
 class SaveSampling(Callback):

@@ -6,33 +6,38 @@
 __all__ = []
 
 # %% ../../../nbs/adapters/loop/calls.ipynb #fce8b715
+import copy
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import wraps
+from dataclasses import asdict, dataclass, replace
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_dynsample.adapters.loop.lightning_guard import LengthGuard, callers_in
+from fastai_dynsample.adapters.loop.loss_probe import LossProbe
 from fastai_dynsample.adapters.loop.passes import Pass, Passes
-from fastai_dynsample.adapters.loop.prefetch import Reader
+from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.core.arrange import Layout
-from fastai_dynsample.core.checks import as_array, callers, function, warn, whole
+from fastai_dynsample.core.checks import as_array, function, warn, whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.data.catalog import OTHER_LABELS, Catalog
 from fastai_dynsample.data.targets import last_parts
-from fastai_dynsample.engine.binding import refuse_repeats
-from fastai_dynsample.engine.hooks import Policy, has_hook, measures_rows, wish_for_losses
-from fastai_dynsample.engine.pace import Forecast
+from fastai_dynsample.engine.binding import checked_policies
+from fastai_dynsample.engine.hooks import NoPolicy, Policy, measures_rows, wish_for_losses
+from fastai_dynsample.engine.progress import go_on_from, load_run, progress_of, save_run
 from fastai_dynsample.engine.ranks import Ranks
-from fastai_dynsample.engine.run import Report, Run
-from fastai_dynsample.measure.loss_graph import torch_loss_in
-from fastai_dynsample.measure.pulls import with_losses, with_pulls
+from fastai_dynsample.engine.record import SharedState, record_of
+from fastai_dynsample.engine.run import Run
+from fastai_dynsample.engine.team import Team
+from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.tensors.devices import FirstWeights, RowWeights, as_losses, sent
 from fastai_dynsample.tensors.walking import bare, take_rows
 
@@ -51,13 +56,8 @@ def find_ranks(rank: int | None, world_size: int | None, gather: Callable[[Tenso
     return replace(ranks, gather=gather) if gather is not None and ranks.world > 1 else ranks
 
 
-def checked_policies(given: Any) -> list[Policy]:
-    "One policy or several, as a list."
-    policies = list(given) if hasattr(type(given), "__iter__") else [given]
-    if wrong := [policy for policy in policies if not isinstance(policy, Policy)]:
-        raise TypeError(f"`policies` must hold instances of SamplePolicy, got {wrong[0]!r}.")
-    refuse_repeats(policies)
-    return policies
+def _needs_updates(policies: list[Policy]) -> bool:
+    return bool(wish_for_losses(policies)) or any(map(measures_rows, policies))
 
 
 def _places_in(idx: Any, rows: Rows) -> Tensor | None:
@@ -76,7 +76,6 @@ def _check_shape(losses: Tensor, bs: int) -> None:
         )
 
 # %% ../../../nbs/adapters/loop/calls.ipynb #e761e563
-_MOST_LOOKS = 32  # A batch of one class does not show class weights
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -93,19 +92,16 @@ def _not_compiled(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def _callers_in(*modules: str) -> Iterator[Any]:
-    "The objects of those modules whose methods are under way, the nearest first."
-    frames = (frame for frame in callers() if frame.f_globals.get("__name__", "").startswith(modules))
-    return (frame.f_locals["self"] for frame in frames if "self" in frame.f_locals)
+@dataclass(frozen=True, eq=False)
+class LoopSettings:
+    "What a loader or a sampler was made with."
 
-
-def _lightning_measures_once() -> bool:
-    "Is the nearest of Lightning's loops one that trains, and takes every epoch to be as long as the first?"
-    loops = _callers_in("lightning.pytorch.loops", "pytorch_lightning.loops")
-    loop = next((loop for loop in loops if type(loop).__name__.endswith("Loop")), None)
-    if type(loop).__name__ not in ("_FitLoop", "_TrainingEpochLoop") or loop is None:
-        return False
-    return bool(loop.trainer.reload_dataloaders_every_n_epochs != 1 and loop.trainer.max_epochs != 1)
+    data: Any
+    policies: Any
+    layout: Layout
+    n_epoch: int | None
+    seed: int | None
+    ranks_by_hand: bool
 
 
 class PlainLoop:
@@ -115,74 +111,88 @@ class PlainLoop:
     _SAVES_ALL_RANKS: bool  # Is `state_dict` a collective in mid-epoch?
     _MAY_RESTART: bool  # Does mid-epoch state that does not fit start its epoch again? If not, it is refused
     _device: Any = None  # Where `weights` go, if not to the device of `idx`
-    _is_followed = False  # By Lightning's `Sampling` callback
-    _first_length: int | None = None  # Of an epoch under Lightning without that
     _undo_trial: ExitStack | None = None  # Inside `trial`
-    _looks_at_loss = _MOST_LOOKS  # The batches that may yet be used to find out what the loss teaches
-    _adjusted: Tensor | None = None  # The logits that `adjust` gave for such a batch
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        last = self._passes.open
-        self._run.plan_again()
-        if last is not None:
-            last.epoch = self._run.upcoming()
+    _INSIDE: tuple[str, ...] = (
+        "_settings",
+        "_run",
+        "_passes",
+        "_probe",
+        "_guard",
+        "_undo_trial",
+    )  # No pickle has these
 
-    def _set_up(
-        self, data: Any, policies: Any, layout: Layout, ranks: Ranks, *, by_hand: bool, n_epoch: Any, seed: Any
-    ) -> None:
-        policies = checked_policies(policies)
-        self._made_with = data, policies, layout, n_epoch, seed
-        self._ranks, self._ranks_by_hand = ranks, by_hand
-        self._cannot_share = ranks.world > 1 and ranks.gather is None
-        self._needs_losses = bool(wish_for_losses(policies))
-        listens = self._needs_losses or any(map(measures_rows, policies))
-        if self._cannot_share and seed is None and all(policy.seed is None for policy in policies):
+    def _set_up(self, settings: LoopSettings, ranks: Ranks) -> None:
+        policies = checked_policies(settings.policies)
+        n_epoch = None if settings.n_epoch is None else whole("n_epoch", settings.n_epoch)
+        seed = None if settings.seed is None else whole("seed", settings.seed, 0)
+        if ranks.are_apart and seed is None and all(policy.seed is None for policy in policies):
             raise ValueError(
                 "You passed `rank` and `world_size`, so the ranks cannot agree on an order by themselves. Pass the "
                 "same `seed` on every rank."
             )
-        if self._cannot_share and listens:
+        if ranks.are_apart and _needs_updates(policies):
             raise ValueError(
                 "You passed `rank` and `world_size`, and these policies need the losses of all ranks. Pass `gather`, "
                 "which joins a tensor from all ranks."
             )
-        n_epoch = None if n_epoch is None else whole("n_epoch", n_epoch)
-        seed = None if seed is None else whole("seed", seed, 0)
-        self._run = run = Run(policies, Catalog(data), replace(layout, world=ranks.world), n_epoch, ranks, seed)
-        run.planner.warn_idle()
-        if self._cannot_share:
-            run.planner.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
-        run.shared.next_epoch, run.shared.in_sampler = run.shared.next_epoch if run.shared.loaded else 0, True
-        self._passes = Passes(run, listens, self._LOOK)
+        self._make_run(replace(settings, policies=policies, n_epoch=n_epoch, seed=seed), policies, ranks)
+        self._run.team.warn_idle()
+        shared = self._run.shared
+        shared.next_epoch, shared.in_sampler = shared.next_epoch if shared.loaded else 0, True
+
+    def _make_run(self, settings: LoopSettings, policies: list[Policy], ranks: Ranks, alone: bool = False) -> None:
+        "All ranks call it together, unless it is to be done `alone`."
+        catalog, layout = Catalog(settings.data), replace(settings.layout, world=ranks.world)
+        make_team = partial(Team, policies, catalog, layout, settings.n_epoch, settings.seed)
+        run = Run(make_team, replace(ranks, gather=None) if alone else ranks)
+        run.ranks = ranks
+        if ranks.are_apart:
+            run.team.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
+        self._settings, self._run, self._passes = settings, run, Passes(run, _needs_updates(policies), self._LOOK)
+        self._probe, self._guard = LossProbe(run), LengthGuard()
+
+    def __getstate__(self) -> dict[str, Any]:
+        run, settings = self._run, self._settings
+        is_in_epoch = run.epoch is not None and run.epoch.draft.stats is run.stats
+        state = {
+            "attributes": {name: value for name, value in vars(self).items() if name not in self._INSIDE},
+            "settings": {**vars(settings), "layout": asdict(settings.layout)},
+            "ranks": run.ranks.to_plain(),
+            "shared": None if settings.policies else run.shared.to_plain(),  # Policies bring it along
+            "progress": progress_of(run, run.step, {run.ranks.rank: run.read_ledger()}) if is_in_epoch else None,
+            "passes": self._passes.to_plain(),
+        }
+        return to_pickle(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = from_pickle("loop", state)
+        vars(self).update(state["attributes"])
+        settings = LoopSettings(**{**state["settings"], "layout": Layout(**state["settings"]["layout"])})
+        policies = settings.policies or [NoPolicy()]
+        if state["shared"] is not None:
+            record_of(policies[0]).shared = SharedState.from_plain(state["shared"])
+        before = copy.copy(record_of(policies[0]).shared)
+        self._make_run(settings, policies, Ranks.from_plain(state["ranks"]), alone=True)
+        for name in ("entropy", "next_epoch", "epochs_jumped", "loaded", "in_sampler") if before else ():
+            setattr(self._run.shared, name, getattr(before, name))  # The run is not a new one
+        if state["progress"] is not None:
+            go_on_from(state["progress"], self._run)
+        self._passes.restore(state["passes"])
 
     @property
     def _predates_ranks(self) -> bool:
-        return not self._ranks_by_hand and Ranks.of_process_group().world > self._ranks.world
+        return not self._settings.ranks_by_hand and Ranks.of_process_group().world > self._run.ranks.world
 
-    def _start(self, reader: Reader) -> Pass:
+    def _start(self, prefetch: Prefetch) -> Pass:
         if self._predates_ranks:
             raise RuntimeError(
                 f"This {type(self).__name__} was made before the process group. Make it after `init_process_group` or "
                 "`Accelerator()`. Under Lightning, make it in `train_dataloader`."
             )
-        current = self._passes.start(reader)
-        if not self._is_followed and _lightning_measures_once():
-            self._require_one_length(current)
+        current = self._passes.start(prefetch)
+        self._guard.check(current, self._run.team)
         return current
-
-    def _require_one_length(self, current: Pass) -> None:
-        "A policy that draws, but has left the first epoch alone, is waiting for losses."
-        length = current.plan.steps
-        if self._first_length is None:
-            hooks = ("select",) if current.epoch.draft.by_rate else ("select", "draw_samples")
-            may_change = any(has_hook(policy, *hooks) for policy in self._run.policies)
-            self._first_length = -1 if may_change or len(set(Forecast(self._run.planner).lengths)) > 1 else length
-        if length != self._first_length:
-            raise RuntimeError(
-                "These policies change the length of an epoch, which Lightning measures only once. Train from a "
-                "PlanLoader, and pass `Trainer(callbacks=[Sampling()])`, from `fastai_dynsample.lightning`."
-            )
 
     def _rows(self, current: Pass, method: str, idx: Any) -> Rows:
         "The rows that `idx` is, for this call of `method`."
@@ -203,16 +213,12 @@ class PlainLoop:
     def epoch(self) -> int:
         "The number of the current epoch, or between epochs of the next. After `load_state_dict`, start the loop here."
         self._passes.settle()
-        return int(vars(self).get("epoch", self._run.shared.next_epoch))
-
-    @epoch.setter
-    def epoch(self, value: int) -> None:
-        vars(self)["epoch"] = value  # A subclass may keep a count of its own, as torch's samplers do
+        return self._run.shared.next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         "Say which epoch comes next. The one before ends with the batches taken so far. Call it on all ranks, or none."
         if self._undo_trial is not None:  # Accelerate's loader counts the epochs by itself
-            for owner in _callers_in("accelerate.data_loader"):
+            for owner in callers_in("accelerate.data_loader"):
                 if hasattr(owner, "iteration"):
                     self._undo_trial.callback(setattr, owner, "iteration", owner.iteration)
         self._passes.set_epoch(whole("epoch", epoch, 0))
@@ -269,40 +275,14 @@ class PlainLoop:
     ) -> Tensor:
         "`logits` as `AdjustLogits`, or another policy's `shift_logits`, shifts them. Compute the loss from these."
         run, draft = self._run, self._latest("adjust").epoch.draft
-        looks = run.shifter.is_needed and self._looks_at_loss and run.epoch is not None
+        looks = self._probe.is_looking
         if looks and loss_func is not None:
-            self._try_loss(loss_func, run.shifter.logits_of(logits))
+            self._probe.try_loss(loss_func, run.shifter.logits_of(logits))
         shifted: Tensor = run.shifter(logits, draft.logit_shift)
         self._passes.has_adjusted = True
         if looks and loss_func is None:
-            self._adjusted = run.shifter.logits_of(shifted)
+            self._probe.adjusted = run.shifter.logits_of(shifted)
         return shifted
-
-    def _try_loss(self, loss_func: Callable[..., Any], logits: Tensor) -> None:
-        "Let the shift, once there is one, allow for the class weights and smoothing of `loss_func`."
-        if (shift := self._run.upcoming().draft.logit_shift) is not None:
-            self._run.learn_loss(with_pulls(self._run.planner.loss, loss_func, logits, None, shift.for_tags))
-            self._looks_at_loss = 0
-
-    def _read_loss(self, adjusted: Tensor, losses: Any, report: Report, rows: Rows) -> None:
-        "The graph shows all the settings of torch's losses. Values show smoothing, but only some classes' weights."
-        run, self._adjusted = self._run, None
-        if (loss_func := torch_loss_in(losses, adjusted)) is not None:
-            return self._try_loss(loss_func, adjusted)
-        if report.losses is None:
-            self._looks_at_loss = 0
-            return
-        own = [report.pred] if getattr(report.pred, "shape", None) == adjusted.shape else []
-        target = run.planner.catalog.labels_read(rows.idx) if report.target is None else report.target
-        facts = with_losses(run.planner.loss, [adjusted, *own], target, report.losses)
-        if facts is not None and facts.has_class_weights and facts.pulls is None:
-            raise ValueError(
-                "The losses have class weights, which would move the odds on top of the shift. Show the loss to "
-                "`adjust`, as in `adjust(pred, loss_func)`, and the shift allows for them."
-            )
-        self._looks_at_loss = self._looks_at_loss - 1 if facts is None else 0
-        if facts is not None and facts.smoothing:
-            run.learn_loss(facts)
 
     @_not_compiled
     def update(
@@ -328,11 +308,13 @@ class PlainLoop:
                 losses, pred, *targets = take_rows((losses, pred, *yb), places, len(places))
             yb = tuple(targets)
         target = yb[0] if len(yb) == 1 else None
-        report = Report(losses, pred, yb, None, "Pass `losses` to `update`.", no_scores, target=target)
+        report = BatchResult(
+            losses, pred, yb, no_losses="Pass `losses` to `update`.", no_scores=no_scores, target=target
+        )
         is_open = current is passes.open
         if not is_open and (passes.listens or current.is_recorded):
             raise ValueError("`update` came after its epoch had ended. Call it inside the loop, once for each batch.")
-        if is_open and not self._cannot_share:
+        if is_open and not self._run.ranks.are_apart:
             self._run.agree_on_plan()
             self._run.record(rows.step, rows, lambda: self._checked(report, rows, given))
             current.is_recorded = True
@@ -340,23 +322,22 @@ class PlainLoop:
         if is_open and current.updates == len(current) and passes.trained is None:  # Else the trainer ends it
             passes.end(current, len(current))
 
-    def _checked(self, report: Report, rows: Rows, losses: Any) -> Report:
+    def _checked(self, report: BatchResult, rows: Rows, losses: Any) -> BatchResult:
         "The loop may change its targets, as for pseudo-labels, so only the dataset's items can belie its labels."
-        catalog = self._run.planner.catalog
+        catalog = self._run.team.catalog
         is_in_doubt = not self._run.has_recorded and catalog.belies_labels(rows.idx, report.target)
         if is_in_doubt and catalog.belies_labels(rows.idx, last_parts(catalog.dataset, rows.idx, report.target)):
             raise ValueError(OTHER_LABELS)
-        if self._adjusted is not None:
-            self._read_loss(self._adjusted, losses, report, rows)
+        self._probe.read(losses, report, rows.idx)
         return report
 
     def _checked_losses(self, losses: Any, bs: int, pred: Any) -> Tensor | None:
-        if self._run.measurers and pred is None:
+        if self._run.measuring and pred is None:
             raise ValueError(
                 "`on_batch` and `measure_rows` need the model's output. Call `loss(idx, losses, pred=..., yb=...)`."
             )
         if losses is None:
-            if self._needs_losses:
+            if wish_for_losses(self._run.policies):
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
         _check_shape(result := as_losses(losses), bs)
@@ -374,7 +355,7 @@ class PlainLoop:
         return self._state_after(self._run.step)
 
     def _state_after(self, step: int) -> dict[str, Any]:
-        header, arrays = self._run.state(self._SAVES_ALL_RANKS and self._run.has_reports, step)
+        header, arrays = save_run(self._run, self._SAVES_ALL_RANKS and self._run.has_rows, step)
         return {
             "header": json.dumps(header),
             **{name: torch.from_numpy(array.copy()) for name, array in arrays.items()},
@@ -384,7 +365,7 @@ class PlainLoop:
         "Go on at the first batch after `state` was saved. If `state` does not fit, raise an error and change nothing."
         header = json.loads(state["header"]) if isinstance(state.get("header"), str) else None
         arrays = {name: as_array(value) for name, value in state.items() if name != "header"}
-        self._run.load(header, arrays, "The `state` given", self._MAY_RESTART)
+        load_run(self._run, header, arrays, "The `state` given", self._MAY_RESTART)
         self._passes.note_load()
 
     @contextmanager
@@ -393,7 +374,7 @@ class PlainLoop:
         passes = self._passes
         passes.leave_open_pass()
         state, was_loaded, outer = self.state_dict(), self._run.shared.loaded, self._undo_trial
-        signs = {name: value for name, value in vars(passes).items() if name.startswith("has_")}
+        signs = passes.signs
         try:
             with ExitStack() as self._undo_trial:
                 yield
@@ -413,5 +394,4 @@ def passes_of(loop: PlainLoop) -> Passes:
 def join_ranks(loop: PlainLoop) -> None:
     "Set `loop` up again if a trainer has made the process group since. All ranks call it."
     if loop._predates_ranks:
-        data, policies, layout, n_epoch, seed = loop._made_with
-        loop._set_up(data, policies, layout, Ranks.of_process_group(), by_hand=False, n_epoch=n_epoch, seed=seed)
+        loop._set_up(loop._settings, Ranks.of_process_group())

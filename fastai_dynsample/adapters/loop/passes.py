@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/adapters/loop/passes.ipynb #ed1c0c6b
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,23 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.loop.backward_watch import BackwardWatch
-from fastai_dynsample.adapters.loop.prefetch import Reader
+from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.core.checks import as_array, warn
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import CLASS_FIELDS, store_of
-from fastai_dynsample.engine.hooks import has_hook
-from fastai_dynsample.engine.run import Epoch, Run
+from fastai_dynsample.engine.hooks import Effect, any_does
+from fastai_dynsample.engine.run import PlannedEpoch, Run
 
 # %% ../../../nbs/adapters/loop/passes.ipynb #a24d2142
 @dataclass(eq=False)
 class Pass:
     "One iteration over an epoch. Steps are counted from the epoch's start."
 
-    epoch: Epoch
+    epoch: PlannedEpoch
     plan: Plan
     number: int  # Of the epoch in the run
     first: int  # The step at which it starts, which is not 0 after a resume
-    reader: Reader
+    prefetch: Prefetch
     look: int  # The most batches that may be only a look
     starts: int = 1  # How often this epoch has been started
     requests: int = 0  # The steps that the reader has asked for, those past the end included
@@ -44,9 +44,6 @@ class Pass:
     def __post_init__(self) -> None:
         self.next_call = {"weights": self.first, "update": self.first}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, watch=BackwardWatch())  # Its counts are those of one process
-
     def __len__(self) -> int:
         return self.plan.steps - self.first
 
@@ -57,7 +54,7 @@ class Pass:
     @property
     def taken(self) -> int:
         "How many of its batches have reached the loop, as far as the requests show."
-        return 0 if self.reader.depth is None else min(max(self.requests - self.reader.depth, 0), len(self))
+        return 0 if self.prefetch.depth is None else min(max(self.requests - self.prefetch.depth, 0), len(self))
 
     @property
     def updates(self) -> int:
@@ -73,11 +70,11 @@ class Pass:
         "Has the loop taken every batch, beyond doubt?"
         if not len(self):
             return self.exhausted
-        if self.weighed == len(self) or self.reader.depth is None:
+        if self.weighed == len(self) or self.prefetch.depth is None:
             return self.weighed == len(self)
-        if not self.reader.exact:
+        if not self.prefetch.exact:
             return self.exhausted and self.taken > self.look
-        return self.taken == len(self) and (len(self) > 1 or (self.exhausted and not self.reader.depth))
+        return self.taken == len(self) and (len(self) > 1 or (self.exhausted and not self.prefetch.depth))
 
     @property
     def is_at_last_batch(self) -> bool:
@@ -121,6 +118,29 @@ class Passes:
         self._thread = threading.get_ident()
         self._stale_length: int | None = None  # What `len` last said, if that was of an epoch that the loop had left
 
+    def to_plain(self) -> dict[str, Any]:
+        "For a pickle: the calls that the loop has made, and how far it got in the open pass."
+        last, plain = self.open, {"signs": self.signs, "open": None}
+        if last is None:
+            return plain
+        place = {name: getattr(last, name) for name in ("first", "requests", "left", "is_recorded")}
+        return {**plain, "open": {**place, "next_call": dict(last.next_call), "prefetch": asdict(last.prefetch)}}
+
+    def restore(self, plain: dict[str, Any]) -> None:
+        "The reverse of `to_plain`."
+        vars(self).update(plain["signs"])
+        if plain["open"] is not None:
+            self.run.begin_epoch()
+            epoch, prefetch = self.run.upcoming(), Prefetch(**plain["open"]["prefetch"])
+            assert epoch.draft.plan is not None
+            self.latest = Pass(epoch, epoch.draft.plan, self.run.shared.next_epoch, 0, prefetch, self.look)
+            vars(self.latest).update(plain["open"], prefetch=prefetch)
+
+    @property
+    def signs(self) -> dict[str, bool]:
+        "Which calls the loop has ever made."
+        return {name: value for name, value in vars(self).items() if name.startswith("has_")}
+
     @property
     def expects_updates(self) -> bool:
         return self.listens or self.has_updated
@@ -132,17 +152,17 @@ class Passes:
         is_open = latest is not None and latest.epoch is self.run.epoch and latest.epoch.draft.stats is self.run.stats
         return latest if is_open else None
 
-    def start(self, reader: Reader) -> Pass:
+    def start(self, prefetch: Prefetch) -> Pass:
         "Start a pass: of the next epoch if the last one was run, or else of the same one again."
         self.leave_open_pass()
         self.run.begin_epoch()
         epoch, last = self.run.upcoming(), self.latest
         if threading.get_ident() != self._thread:  # Another thread may read any way ahead of the loop
-            reader = replace(reader, depth=None)
+            prefetch = replace(prefetch, depth=None)
         assert epoch.draft.plan is not None
         starts = last.starts + 1 if last is not None and last.epoch is epoch else 1
         self.latest = Pass(
-            epoch, epoch.draft.plan, self.run.shared.next_epoch, self.run.step, reader, self.look, starts
+            epoch, epoch.draft.plan, self.run.shared.next_epoch, self.run.step, prefetch, self.look, starts
         )
         if starts == _STARTS_THAT_WARN:
             warn(f"The same epoch has now been started {starts} times, with no sign that it trained. {_REMEDY}")
@@ -179,7 +199,10 @@ class Passes:
     @staticmethod
     def _was_a_look(last: Pass) -> bool:
         return (
-            last.reader.depth is not None and last.reader.exact and last.taken <= last.look and last.taken < len(last)
+            last.prefetch.depth is not None
+            and last.prefetch.exact
+            and last.taken <= last.look
+            and last.taken < len(last)
         )
 
     def _forget(self, last: Pass) -> None:
@@ -201,7 +224,7 @@ class Passes:
                 self.require_calls(current)
             if missed := self._missed_call(current):
                 warn(f"An epoch ended with no {missed}. If the loop trains, call it.")
-        run.end_epoch(as_planned=not run.has_reports)
+        run.end_epoch(as_planned=not run.has_rows)
 
     def note_requests(self, current: Pass, requests: int) -> None:
         "The reader has now asked for so many steps."
@@ -213,9 +236,7 @@ class Passes:
     def _missed_call(self, current: Pass, trains: bool = False, may_report_later: bool = False) -> str | None:
         "A call that the policies need and the loop has never made, with what follows. `trains` adds any that may be."
         run, draft, wanted = self.run, current.epoch.draft, store_of(self.run.stats).wanted
-        weighs = trains and (
-            current.plan.is_uneven or any(has_hook(p, "loss_weight", "trust_labels") for p in run.policies)
-        )
+        weighs = trains and (current.plan.is_uneven or any_does(run.policies, Effect.WEIGHS))
         if not self.has_weighed and (weighs or draft.weights is not None):
             return "`weights` or `loss`, so the samples' weights have no effect"
         if not self.has_adjusted and (draft.logit_shift is not None or (trains and run.shifter.is_needed)):
@@ -241,9 +262,9 @@ class Passes:
     def settle(self) -> None:
         "End an epoch that the loop has taken whole and left, with no `update`."
         if (last := self.open) is not None and last.is_whole and not last.updates:
-            surely_out = last.left or (last.exhausted and last.reader.exact and last.reader.depth == 0)
+            surely_out = last.left or (last.exhausted and last.prefetch.exact and last.prefetch.depth == 0)
             nothing_to_come = last.exhausted and not self.expects_updates and last.weighed in (0, len(last))
-            if (surely_out and last.reader.exact) or nothing_to_come:
+            if (surely_out and last.prefetch.exact) or nothing_to_come:
                 self.end(last, len(last))
 
     def remaining(self, sees_the_loop: bool = False) -> int:
@@ -268,7 +289,7 @@ class Passes:
         "The run has been given saved state, so nothing that the loop did before counts."
         self.latest = self._stale_length = None
         self.has_loaded, self.has_set_epoch = True, False
-        self.has_updated |= self.run.has_reports
+        self.has_updated |= self.run.has_rows
 
     def consumed(self) -> int | None:
         "How many steps of the epoch under way the loop has been through. None if it cannot be told."
@@ -278,9 +299,9 @@ class Passes:
             return self.trained
         if self.expects_updates or last.weighed:
             return last.first + (last.updates if self.expects_updates else last.weighed)
-        if last.taken <= last.look and (last.left or last.reader.lingers):
+        if last.taken <= last.look and (last.left or last.prefetch.lingers):
             return last.first
-        return last.first + last.taken if last.reader.exact and last.reader.depth is not None else None
+        return last.first + last.taken if last.prefetch.exact and last.prefetch.depth is not None else None
 
     def announce(self, number: int, resumes: bool) -> None:
         "A trainer is about to run epoch `number` on all ranks. It starts afresh, unless it `resumes` loaded state."
@@ -299,7 +320,7 @@ class Passes:
         if self.trained is not None and (last := self.open) is not None:
             self.end(last, max(self.trained, last.next_call["update"]) - last.first)
         elif self.trained is not None and self.run.epoch is not None:  # It had no batch left to load
-            self.run.end_epoch(as_planned=not self.run.has_reports)
+            self.run.end_epoch(as_planned=not self.run.has_rows)
         if self.latest is not None:
             self.latest.left = True
         self.trained = None
@@ -307,7 +328,7 @@ class Passes:
     @staticmethod
     def _may_repeat(last: Pass, is_first_call: bool) -> bool:
         "Is a loop that names this epoch again to start it afresh? What trained before its first call was a trial."
-        was_a_trial = is_first_call and last.reader.exact and not last.first and not last.is_whole
+        was_a_trial = is_first_call and last.prefetch.exact and not last.first and not last.is_whole
         return was_a_trial or not (last.updates or last.weighed)
 
     def set_epoch(self, number: int) -> None:
@@ -322,7 +343,7 @@ class Passes:
             if last is not None:
                 self._leave(last, told=True)
             if run.epoch is not None:  # It was resumed, and is now left at that step
-                run.end_epoch(as_planned=not run.has_reports)
+                run.end_epoch(as_planned=not run.has_rows)
         elif number == run.shared.next_epoch and last is not None and self._may_repeat(last, is_first_call):
             self._forget(last)
             last.requests = 0

@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.utils import data as tud
 
-from fastai_dynsample.adapters.loop.calls import PlainLoop, find_ranks
+from fastai_dynsample.adapters.loop.calls import LoopSettings, PlainLoop, find_ranks
 from fastai_dynsample.adapters.loop.passes import Pass
-from fastai_dynsample.adapters.loop.prefetch import Reader
+from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.adapters.loop.sampler import IndexedDataset
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows
+from fastai_dynsample.engine.hooks import Policy
+from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.loading.feeds import Bookmark
 from fastai_dynsample.loading.indexed import Feed
 from fastai_dynsample.loading.source import check_map_style
@@ -50,6 +52,7 @@ class PlanLoader(PlainLoop):
     "Loads the epochs that `policies` plan. Yields `(idx, *batch)`, or `(idx, batch)` if a batch is no tuple or list."
 
     _LOOK, _SAVES_ALL_RANKS, _MAY_RESTART = 1, True, False
+    _INSIDE = (*PlainLoop._INSIDE, "_feed", "_handed", "_latest_idx", "_calls_lag")
 
     def __init__(
         self,
@@ -77,15 +80,19 @@ class PlanLoader(PlainLoop):
                 "PlanLoader needs `in_order=True`, since batches must train in the order that was planned."
             )
         self.dataset, self._device = ds, None if device is None else torch.device(device)
-        self._feed = Feed(tud.DataLoader(ds, whole("bs", bs), **loader_kwargs), counts_rows=False)
-        if seed is None and (generator := loader_kwargs.get("generator")) is not None:
-            seed = generator.initial_seed()
+        self._loader = tud.DataLoader(ds, whole("bs", bs), **loader_kwargs)
+        if seed is None and self._loader.generator is not None:
+            seed = self._loader.generator.initial_seed()
+        layout = Layout(int(bs), shuffle, drop_last, fixed_shape=fixed_shape)
+        ranks = find_ranks(rank, world_size, gather)
+        self._set_up(LoopSettings(ds, policies, layout, n_epoch, seed, rank is not None), ranks)
+
+    def _make_run(self, settings: LoopSettings, policies: list[Policy], ranks: Ranks, alone: bool = False) -> None:
+        super()._make_run(settings, policies, ranks, alone)
+        self._feed = Feed(self._loader, counts_rows=False)
         self._handed: deque[Rows] = deque(maxlen=_MOST_UNREPORTED)
         self._latest_idx: Tensor | None = None
         self._calls_lag = False  # Has a call come for another batch than the latest?
-        layout = Layout(int(bs), shuffle, drop_last, fixed_shape=fixed_shape)
-        ranks = find_ranks(rank, world_size, gather)
-        self._set_up(ds, policies, layout, ranks, by_hand=rank is not None, n_epoch=n_epoch, seed=seed)
 
     def __len__(self) -> int:
         "The number of batches in the current epoch, or between epochs in the next. One rank alone may call it."
@@ -94,11 +101,11 @@ class PlanLoader(PlainLoop):
     @property
     def worker_init_fn(self) -> Any:
         "As a `DataLoader`'s. Lightning sets it to seed the workers."
-        return self._feed.dl.worker_init_fn
+        return self._loader.worker_init_fn
 
     @worker_init_fn.setter
     def worker_init_fn(self, function: Any) -> None:
-        self._feed.dl.worker_init_fn = function
+        self._loader.worker_init_fn = function
         self._feed.renew()
 
     @property
@@ -115,7 +122,7 @@ class PlanLoader(PlainLoop):
         if outer is not None and not outer.left and (outer.updates or (outer.taken > 1 and not outer.is_whole)):
             yield from self._look_inside(outer)
             return
-        current, rank = self._start(Reader()), self._ranks.rank
+        current, rank = self._start(Prefetch()), self._run.ranks.rank
         bookmark = Bookmark.at(current.first)
         self._handed.clear()
         try:
@@ -146,9 +153,9 @@ class PlanLoader(PlainLoop):
     def _look_inside(self, outer: Pass) -> Iterator[tuple[Any, ...]]:
         "The first batch of the epoch that the loop is in the middle of, without disturbing it or its workers."
         feed = Feed(
-            tud.DataLoader(self.dataset, collate_fn=self._feed.dl.collate_fn, generator=torch.Generator()), False
+            tud.DataLoader(self.dataset, collate_fn=self._loader.collate_fn, generator=torch.Generator()), False
         )
-        rows, batch = next(feed.batches(outer.plan, self._ranks.rank))
+        rows, batch = next(feed.batches(outer.plan, self._run.ranks.rank))
         yield self._with_idx(torch.from_numpy(rows.idx), batch)
         raise RuntimeError(
             "A second pass over this PlanLoader went past its first batch while another is under way. Finish that "

@@ -13,7 +13,7 @@ from torch.utils import data as tud
 
 # %% ../../../nbs/adapters/loop/prefetch.ipynb #153df5b2
 @dataclass(frozen=True)
-class Reader:
+class Prefetch:
     "What is asking for an epoch's batches."
 
     depth: int | None = 0  # The batches that it asks for ahead of the loop. None if that cannot be known
@@ -21,7 +21,7 @@ class Reader:
     lingers: bool = False  # Does it keep its iterator after the loop has left?
 
 
-def reader_of(sampler: object) -> Reader:
+def prefetch_of(sampler: object) -> Prefetch:
     "The loader that is starting to read `sampler`. With no workers, none is starting, and nothing is ahead."
     frame, loaders, wrapped = inspect.currentframe(), [], False
     while frame is not None:
@@ -31,7 +31,7 @@ def reader_of(sampler: object) -> Reader:
             wrapped |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR)  # As Accelerate's loaders are
         frame = frame.f_back
     if not loaders:
-        return Reader()
+        return Prefetch()
     loader = loaders[0]
     exact = not wrapped and (loader.batch_sampler is sampler or loader.sampler is sampler)
-    return Reader(loader.num_workers * (loader.prefetch_factor or 0), exact, loader.persistent_workers)
+    return Prefetch(loader.num_workers * (loader.prefetch_factor or 0), exact, loader.persistent_workers)

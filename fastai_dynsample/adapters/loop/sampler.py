@@ -16,15 +16,14 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data as tud
 
-from fastai_dynsample.adapters.loop.calls import PlainLoop, find_ranks
+from fastai_dynsample.adapters.loop.calls import LoopSettings, PlainLoop, find_ranks
 from fastai_dynsample.adapters.loop.passes import Pass, Passes
-from fastai_dynsample.adapters.loop.prefetch import reader_of
+from fastai_dynsample.adapters.loop.prefetch import prefetch_of
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.loading.collate import WholeBatches, is_plain
 from fastai_dynsample.loading.source import check_map_style
-from fastai_dynsample.migrations.legacy import Unused, upgrade_sampler
 
 # %% ../../../nbs/adapters/loop/sampler.ipynb #c7701c5a
 def _with_idx(idx: int, item: Any) -> tuple[Any, ...]:
@@ -44,6 +43,12 @@ class IndexedDataset(tud.Dataset[Any]):
     def __len__(self) -> int:
         return len(self.ds)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_read", "_whole")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _read=None)
+
     def __getitem__(self, idx: int) -> tuple[Any, ...]:
         return _with_idx(idx, self.ds[idx])
 
@@ -60,9 +65,6 @@ class IndexedDataset(tud.Dataset[Any]):
         return self._whole
 
 # %% ../../../nbs/adapters/loop/sampler.ipynb #754e23f9
-_Pass = Unused  # Named by older pickles
-
-
 def _refuse_silent_resharding(shard: bool | None) -> None:
     accelerate = sys.modules.get("accelerate.state")
     if shard is None and accelerate and accelerate.PartialState._shared_state.get("num_processes", 1) > 1:
@@ -110,7 +112,7 @@ class _Batches(Iterator[list[int]]):
         self.is_spent, run = bool(state["ended"]), self.passes.run
         known = 0 if run.epoch is None else run.step
         if not self.is_spent and state["step"] > known:
-            if self.passes.listens or run.has_reports:
+            if self.passes.listens or run.has_rows:
                 raise ValueError(
                     f"This loader's state is at batch {state['step']}, but its workers had the sampler saved at batch "
                     f"{known}, so the losses in between are lost. Save and load the sampler's own `state_dict`, or use "
@@ -149,18 +151,13 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
         _refuse_silent_resharding(shard)
         layout = Layout(whole("bs", bs), shuffle, drop_last, fixed_shape=fixed_shape)
         ranks = find_ranks(rank, world_size, gather)
-        self._set_up(data, policies, layout, ranks, by_hand=rank is not None, n_epoch=n_epoch, seed=seed)
+        self._set_up(LoopSettings(data, policies, layout, n_epoch, seed, rank is not None), ranks)
         self._shard = shard
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_planner" not in state:
-            return super().__setstate__(state)
-        self.__dict__.update(state)
-        upgrade_sampler(self, self._set_up)
 
     @property
     def _ranks_served(self) -> range:
-        return range(self._ranks.world) if self._shard is False else range(self._ranks.rank, self._ranks.rank + 1)
+        ranks = self._run.ranks
+        return range(ranks.world) if self._shard is False else range(ranks.rank, ranks.rank + 1)
 
     def __len__(self) -> int:
         "The number of batches in the current epoch, or between epochs in the next. One rank alone may call it."
@@ -169,15 +166,17 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         def start() -> Pass:
             _refuse_silent_resharding(self._shard)
-            reader = reader_of(self)
-            if len(self._ranks_served) > 1 and reader.depth:  # Whatever deals the batches out does not ask past the end
-                reader = replace(reader, exact=False)
-            return self._start(reader)
+            prefetch = prefetch_of(self)
+            if (
+                len(self._ranks_served) > 1 and prefetch.depth
+            ):  # Whatever deals the batches out does not ask past the end
+                prefetch = replace(prefetch, exact=False)
+            return self._start(prefetch)
 
         return _Batches(self._passes, start, self._ranks_served)
 
     def _rows(self, current: Pass, method: str, idx: Any) -> Rows:
-        plan, step, rank = current.plan, current.next_call[method], self._ranks.rank
+        plan, step, rank = current.plan, current.next_call[method], self._run.ranks.rank
         if step < plan.steps:
             rows = Rows.planned(plan, step, rank)
             if (found := current.match(rows, idx)) is not None:

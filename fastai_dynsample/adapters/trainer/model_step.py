@@ -31,11 +31,12 @@ from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import OTHER_LABELS
 from fastai_dynsample.engine.hooks import wish_for_losses
-from fastai_dynsample.engine.run import Report, Run
+from fastai_dynsample.engine.run import Run
 from fastai_dynsample.measure.divisors import Divisor
 from fastai_dynsample.measure.graphs import Edge, edges_below, entrance, parameters_below
 from fastai_dynsample.measure.loss_graph import SIGMOID, SOFTMAX, is_mean_over_labels, saved_weights
 from fastai_dynsample.measure.pulls import with_pulls
+from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.scaling import StepScale
 from fastai_dynsample.tensors.walking import mapped, plain, take_rows, tensors_in
 
@@ -101,7 +102,7 @@ class ModelStep:
     ) -> None:
         "`load` makes a batch of any samples."
         self.run, self.smoothing, self.loss_func, given = run, loss.smoothing, loss.function, loss.sample_losses
-        self.scale = StepScale(run.planner.catalog, lambda idx: self.labelling.target(load(idx)))
+        self.scale = StepScale(run.team.catalog, lambda idx: self.labelling.target(load(idx)))
         self.labelling = Recipe(None)  # Gives the labels that the loss divides by
         self.has_tried_trained = self.knows_scale = self.knows_pulls = False
         self.given = None if given is None else GivenRecipe(None, function=given)
@@ -175,7 +176,7 @@ class ModelStep:
             (others,) = take_rows((plain(outputs),), torch.zeros(len(trial), dtype=torch.int64), len(logits))
             return loss_func(mapped(others, lambda part: trial if part is logits_of(others) else part), labels)
 
-        facts = with_pulls(self.run.planner.loss, loss_of, logits, batch.inputs.get("labels"), shift.for_tags)
+        facts = with_pulls(self.run.team.loss, loss_of, logits, batch.inputs.get("labels"), shift.for_tags)
         self.run.learn_loss(facts)
 
     def _read_graph(self, batch: _Batch, loss: Tensor) -> None:
@@ -271,11 +272,11 @@ class ModelStep:
             self.uses_losses, self.no_losses = False, _NO_RECIPE
         return self.trained.recipe
 
-    def _report(self, batch: _Batch, loss: Tensor) -> Report:
+    def _report(self, batch: _Batch, loss: Tensor) -> BatchResult:
         if batch.weights is not None and not self.has_checked_gates and _tells(loss):
             self._check_gates(batch, loss)
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
-        if not self.run.has_recorded and self.run.planner.catalog.belies_labels(idx, labels):
+        if not self.run.has_recorded and self.run.team.catalog.belies_labels(idx, labels):
             raise ValueError(OTHER_LABELS)
         if self.run.shifter.is_needed and not self.knows_pulls and _tells(loss):
             self._read_graph(batch, loss)
@@ -284,7 +285,7 @@ class ModelStep:
         logits, target = logits_of(batch.outputs), labels if recipe is None else recipe.target(batch.inputs)
         pred, yb = batch.outputs if logits is None else logits, () if target is None else (target,)
         if recipe is None:
-            return Report(None, pred, yb, None, self.no_losses, self.no_losses, target=labels)
+            return BatchResult(None, pred, yb, no_losses=self.no_losses, no_scores=self.no_losses, target=labels)
         with torch.no_grad():
             sums, counts = terms = recipe.terms(batch.outputs, batch.inputs)
             if recipe is self.trained.recipe:
@@ -292,5 +293,6 @@ class ModelStep:
                 self.trained.add(loss, *terms, batch.inputs, batch.items)
         if len(sums) != len(idx):
             raise ValueError(f"`sample_losses` gave {len(sums)} losses for a batch of {len(idx)} rows.")
+        losses = sums / counts.clamp(min=1)
         no_scores = "" if yb and logits is not None else "the model has no `logits`, or the batch no `labels`."
-        return Report(sums / counts.clamp(min=1), pred, yb, recipe.loss_func, "", no_scores, target=labels)
+        return BatchResult(losses, pred, yb, loss_func=recipe.loss_func, no_scores=no_scores, target=labels)

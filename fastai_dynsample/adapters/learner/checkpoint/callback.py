@@ -17,6 +17,7 @@ from fastai_dynsample.adapters.learner.checkpoint.experiment import GROUPS
 from fastai_dynsample.adapters.learner.checkpoint.fit import ResumableFit, Saving
 from fastai_dynsample.adapters.learner.reporter import unmix_loss
 from fastai_dynsample.core.checks import Array, choice, whole
+from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.loading.feeds import Bookmark
 
 # %% ../../../../nbs/adapters/learner/checkpoint/callback.ipynb #8f943cab
@@ -42,12 +43,11 @@ class Checkpoint(Resumer):
         self._learner: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return to_pickle({name: value for name, value in vars(self).items() if not name.startswith("_")})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(
-            {"may_differ": ()} | state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None
-        )
+        state = from_pickle("Checkpoint", state)
+        vars(self).update(state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None)
 
     def __call__(self, event_name: str) -> None:
         "`validate`, `get_preds` and `lr_find` are not part of the fit."

@@ -13,9 +13,10 @@ from typing import Any
 
 from fastai_dynsample.adapters.learner.checkpoint.experiment import differences
 from fastai_dynsample.adapters.learner.checkpoint.learner_state import describe_model
-from fastai_dynsample.core.checks import Array, as_array
+from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.versions import upgraded
 from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.engine.files import INNER, check_format, has_folder, read_archive, write_archive
+from fastai_dynsample.engine.files import INNER, check_format, has_folder, read_archive, reading, write_archive
 from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.engine.state import settings_of
 from fastai_dynsample.tensors.packing import as_bytes, pack, unpack
@@ -43,7 +44,7 @@ def describe_fit(learn: Any, data: Identity, policies: Sequence[Policy]) -> dict
         return f"{type(policy).__name__}({settings})"
 
     return {
-        "data": data.fingerprint,
+        "data": data.order,
         "contents": data.checksum,
         "epochs": learn.n_epoch,
         "policies": sorted(map(call, policies)),
@@ -53,18 +54,6 @@ def describe_fit(learn: Any, data: Identity, policies: Sequence[Policy]) -> dict
 
 def _folder_of(place: int) -> str:
     return f"{INNER}{place}/"
-
-
-def _from_format_1(parts: dict[str, Any]) -> None:
-    "It kept the history in the `Recorder`'s state, and AdjustLogits had 1 as its default `strength`."
-    recorder = parts["learner"]["recorder"] or {}
-    parts["learner"]["history"] = {name: as_array(recorder[name]) for name in ("lrs", "losses") if recorder}
-    for fit in parts["fits"]:
-        policies = fit["description"]["policies"]
-        fit["also_policies"] = sorted(
-            call.replace("strength=1.0)", "strength=None)") if call.startswith("AdjustLogits(") else call
-            for call in policies
-        )
 
 
 @dataclass(eq=False)
@@ -104,24 +93,22 @@ class Contents:
     def read(cls, path: Path, device: Any, folder: str = "") -> "Contents":
         header, arrays = read_archive(path, _KIND, folder)
         check_format(header, _FORMAT, _VERSION, str(path), _KIND)
-        try:
+        with reading(str(path)):
             parts = {name: unpack(header[name], arrays, device) for name in _PARTS}
-            if header["version"] == 1:
-                _from_format_1(parts)
+            if header["version"] < _VERSION:
+                parts = upgraded("checkpoint", parts)
             return cls(**parts, sampling=header["sampling"], arrays=arrays)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}.") from error
 
     @classmethod
     def read_earlier(cls, path: Path, device: Any, place: int) -> "Contents | None":
         "As the script's fit in this `place` ended, if the file has that."
         return cls.read(path, device, _folder_of(place)) if has_folder(path, _folder_of(place)) else None
 
-    def check_fit(self, place: int, description: dict[str, Any], path: Path) -> None:
+    def check_fit(self, place: int, description: dict[str, Any], data: Identity, path: Path) -> None:
         "Refuse a fit whose data, model or policies are not those that the script had in this `place`."
         saved = self.fits[place]["description"]
-        if description["policies"] == self.fits[place].get("also_policies"):
-            saved = saved | {"policies": description["policies"]}
+        if "version" in saved:  # An earlier format described the fit in its own way
+            saved = upgraded("description of a fit", saved, description, data)
         for name, difference in _DIFFERENCES.items():
             then, now = saved.get(name), description[name]
             if None not in (then, now) and then != now:
@@ -132,7 +119,7 @@ class Contents:
 
     def check_settings(self, place: int, ours: dict[str, Any], allowed: Collection[str], path: Path) -> list[str]:
         "Refuse a fit with other settings, unless those are `allowed`. Gives the groups that differ."
-        changing = [name for fit in self.fits for name in fit.get("changing", ())]
+        changing = [name for fit in self.fits for name in fit["changing"]]
         found = differences(self.fits[place], ours, changing)
         if refused := [group for group in found if group not in allowed]:
             raise ValueError(

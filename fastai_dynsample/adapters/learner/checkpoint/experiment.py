@@ -89,7 +89,7 @@ def _schedules(learn: Any, shares: Any) -> dict[str, list[float]]:
 
 
 def rates_and_loss(learn: Any) -> dict[str, Any]:
-    "What the script asks of a fit that is starting. Format 1 knew no other settings."
+    "What the script asks of a fit that is starting."
     rates = {name: [float(hypers.get(name, 0)) for hypers in learn.opt.hypers] for name in ("lr", "wd")}
     loss = real_loss(learn)[0]
     return rates | _schedules(learn, _COARSE) | {"loss": getattr(loss, "__name__", type(loss).__name__)}
@@ -190,8 +190,7 @@ def differences(saved: dict[str, Any], ours: dict[str, Any], changing: Sequence[
     for name in then | now:
         if not _are_equal(then.get(name), now.get(name)):
             found.setdefault(name if name in GROUPS else "optimizer", _difference(name, then.get(name), now.get(name)))
-    if "details" not in saved:  # Format 1
-        return found
+    saved = ours | saved  # What an earlier format did not note is taken to be the same
     (bs, world), (our_bs, our_world) = saved["bs"], ours["bs"]
     if bs != our_bs and (bs or 0) * world != (our_bs or 0) * our_world:
         found["bs"] = f"batches of {bs}, not {our_bs}"

@@ -39,6 +39,7 @@ from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.files import check_writable
+from fastai_dynsample.engine.progress import load_run, save_run
 from fastai_dynsample.engine.ranks import require_equal
 from fastai_dynsample.loading.feeds import Bookmark
 from fastai_dynsample.loading.indexed import IndexedDL
@@ -86,8 +87,9 @@ class ResumableFit:
         self.ranks = ranks_of(learn)
         self.data = self._find_data()
         policies = [] if adapter is None else adapter.policies
-        identity = _identity(self.data, self.loaders[0]) if adapter is None else adapter.run.planner.identity
+        identity = _identity(self.data, self.loaders[0]) if adapter is None else adapter.run.team.identity
         self.description = describe_fit(learn, identity, policies)
+        self.identity = identity
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
         self.entry = experiment_of(learn, self.loaders[0], self.ranks.world)
         self.entry |= {"description": self.description, "rows": self.rows}
@@ -133,7 +135,7 @@ class ResumableFit:
         if place >= len(saved.fits):
             self.replaced = len(saved.fits) - 1 if saved.finished else None
             return None
-        saved.check_fit(place, self.description, self.path)
+        saved.check_fit(place, self.description, self.identity, self.path)
         if not self.ranks.rank:  # The file has its settings, and another rank's may hold its own number
             self.differing = saved.check_settings(place, self.entry, self.saving.may_differ, self.path)
         self.saved = saved
@@ -151,8 +153,8 @@ class ResumableFit:
             return
         theirs, self.differing = saved.fits[place], differing[0]
         self.rows.update(theirs["rows"])
-        self.entry["changing"] = theirs.get("changing", [])
-        self.entry["idle"] = [name for name in self.entry["idle"] if name in theirs.get("idle", ())]
+        self.entry["changing"] = theirs["changing"]
+        self.entry["idle"] = [name for name in self.entry["idle"] if name in theirs["idle"]]
         self.done, self.is_past = saved.epoch, saved.finished
         if place < len(saved.fits) - 1:
             self._open_earlier(saved, place)
@@ -182,7 +184,7 @@ class ResumableFit:
     def _check_saveable(self) -> None:
         "Fail now on what would fail at the first save."
         if self.adapter is not None:
-            self.adapter.run.state(all_ranks=False)
+            save_run(self.adapter.run, all_ranks=False)
         for name, state in self.callbacks.read().items():
             if checksum(state) is None:
                 raise TypeError(
@@ -321,7 +323,7 @@ class ResumableFit:
     def _contents(self, in_epoch: bool) -> Contents | None:
         "The checkpoint of this moment, on rank 0. All ranks call it."
         learn, ranks = self.learn, self.ranks
-        sampling, arrays = (None, {}) if self.adapter is None else self.adapter.run.state(all_ranks=True)
+        sampling, arrays = (None, {}) if self.adapter is None else save_run(self.adapter.run, all_ranks=True)
         mine: dict[str, Any] = {"random": random_state(learn, self.loaders), "pass": None}
         if in_epoch:
             place = {name: getattr(self.bookmark, name) for name in _BOOKMARK}
@@ -372,7 +374,7 @@ class ResumableFit:
                     "checkpoint is from an epoch's end."
                 )
         if (adapter := self.adapter) is not None:
-            ranks.together(lambda: adapter.run.load(saved.sampling, saved.arrays, what))
+            ranks.together(lambda: load_run(adapter.run, saved.sampling, saved.arrays, what))
             adapter.run.shared.loaded = False  # No `start_epoch` has to match it
         self.saved = None
         set_learner_state(learn, saved.learner, self.history, self.callbacks, self.differing)
