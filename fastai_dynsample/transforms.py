@@ -18,8 +18,9 @@ from fasttransform import Pipeline, Transform
 from fastai_dynsample.adapters.learner.adapter import is_lr_find
 from fastai_dynsample.core.checks import Array, callers, mask
 from fastai_dynsample.core.stats import SampleStats, made_up, store_of
-from fastai_dynsample.loading.indexed import training_batch
+from fastai_dynsample.loading.feed import training_batch
 from fastai_dynsample.tensors.devices import sent
+from fastai_dynsample.tensors.walking import mapped, tensors_in
 
 # %% ../nbs/transforms.ipynb #8a535f1c
 _NORMALIZE_ORDER = 99
@@ -29,6 +30,11 @@ def _learner_is_training() -> bool:
     "Is a fit asking for this batch? A loader is not told whether it serves one, `lr_find`, `show_batch` or `tta`."
     learn = next((frame.f_locals["self"] for frame in callers() if frame.f_code is Learner.all_batches.__code__), None)
     return learn is not None and bool(learn.training) and not is_lr_find(learn) and "sample_idx" not in vars(learn)
+
+
+def _as_tuples(batch: Any) -> Any:
+    "fastai transforms the parts of a tuple, and not those of a list."
+    return tuple(map(_as_tuples, batch)) if isinstance(batch, tuple | list) else batch
 
 # %% ../nbs/transforms.ipynb #64083c1d
 class SampleTransform(Transform):
@@ -105,27 +111,23 @@ class AugmentIf(SampleTransform):
 
     def _transform(self, b: Any, **kwargs: Any) -> Any:
         rows, bs = torch.from_numpy(self._rows()), len(self._batch()[0])
+        if not len(rows):
+            return b
 
-        def has_rows(part: Any) -> bool:
-            return isinstance(part, torch.Tensor) and part.shape[:1] == (bs,)
+        def taken(part: torch.Tensor) -> torch.Tensor:
+            return part.index_select(0, sent(rows, part.device)) if part.shape[:1] == (bs,) else part
 
-        def taken(part: Any) -> Any:
-            if isinstance(part, tuple | list):
-                return tuple(map(taken, part))
-            return part.index_select(0, sent(rows, part.device)) if has_rows(part) else part
+        augmented = iter(tensors_in(self.pipeline(_as_tuples(mapped(b, taken)))))
 
-        def merged(part: Any, new: Any) -> Any:
-            if isinstance(part, tuple | list):
-                return type(part)([merged(*pair) for pair in zip(part, new)])
-            if not has_rows(part):
+        def merged(part: torch.Tensor) -> torch.Tensor:
+            new = next(augmented)
+            if part.shape[:1] != (bs,):
                 return part
             if new.shape[1:] != part.shape[1:]:
                 raise ValueError(
-                    f"`tfms` changed the shape of rows from {tuple(part.shape[1:])} to {tuple(new.shape[1:])}, so "
-                    "they no longer fit beside the others. Leave out `size`, and resize outside AugmentIf."
+                    f"`tfms` changed the shape of rows from {tuple(part.shape[1:])} to {tuple(new.shape[1:])}, so they "
+                    "no longer fit beside the others. Leave out `size`, and resize outside AugmentIf."
                 )
             return part.index_copy(0, sent(rows, part.device), new.as_subclass(torch.Tensor).to(part.dtype))
 
-        if not len(rows):
-            return b
-        return merged(b, self.pipeline(taken(b)))
+        return mapped(b, merged)

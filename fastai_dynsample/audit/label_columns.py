@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.targets import label_reader
 
 # %% ../../nbs/audit/label_columns.ipynb #4a594c56
 DELIMITERS = (";", " ", ",", "|")  # The first joins tags in a table that is made here
@@ -57,10 +56,10 @@ class LabelColumns:
         names, labels, vocab = catalog.target_names, catalog.stored_labels(), catalog.vocab
         if labels is None:
             raise ValueError("These labels cannot be read without loading the inputs, so rows can only be dropped.")
-        given = getattr(label_reader(catalog.dataset), "label_delim", None)
+        given = catalog.reader.tag_delimiter
         is_tags = vocab is not None and isinstance(labels[0], tuple)
         delimiters = [given] if given else [None, *DELIMITERS] if is_tags else [None]
-        names = names if isinstance(catalog.items, pd.DataFrame) else ["label"]
+        names = names if isinstance(catalog.reader.items, pd.DataFrame) else ["label"]
         found = [
             fits[0]
             for choice in ([names] if names else [[name] for name in frame.columns])

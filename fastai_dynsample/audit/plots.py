@@ -21,6 +21,7 @@ from fastai_dynsample.core.checks import Array, whole
 from fastai_dynsample.core.labels import Tags, as_labels, binned
 from fastai_dynsample.core.noise import find_issues
 from fastai_dynsample.core.stats import SampleStats, store_of
+from fastai_dynsample.data.aligning import labels_for
 from fastai_dynsample.engine.hooks import policies_in
 from fastai_dynsample.engine.planner import Planner
 from fastai_dynsample.engine.snapshot import stand_in
@@ -131,7 +132,7 @@ def plot_batches(
     plan, found = Planner(team).plan(epoch, always=True).plan, team.balanced_classes
     assert plan is not None
     if labels is not None or found is None:
-        given, pool = data.catalog.labels(labels), data.catalog.pool
+        given, pool = labels_for(data.catalog, labels), data.catalog.pool
         found = as_labels("labels", binned("labels", given.values, pool, whole_are_classes=False), pool, given.vocab)
     codes, names = (found.codes, found.names) if isinstance(found, Tags) else found.in_sorted_order()
     counts = np.zeros((min(plan.steps, whole("max_n", max_n)), len(found.names)), np.int64)

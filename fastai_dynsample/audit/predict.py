@@ -21,7 +21,7 @@ from fastai_dynsample.adapters.learner.reporter import BatchReporter, real_loss
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.extremes import tame_scores
 from fastai_dynsample.core.stats import SampleStats, record_visits, store_of
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.measure.ledger import Ledger, visits_in
 from fastai_dynsample.measure.recorder import RowRecorder
 

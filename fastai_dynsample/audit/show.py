@@ -15,17 +15,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from fastai.learner import Learner
-from fastai.torch_core import TensorImageBase
-from fastcore.foundation import L
-from PIL.Image import Image
 
 from fastai_dynsample.audit.issues import can_audit, label_issues, stats_of
 from fastai_dynsample.audit.predict import predicted_stats
 from fastai_dynsample.core.checks import Array, choice, indices, whole
 from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.loading.source import borrowed_rng, is_a
 from fastai_dynsample.policies.prune import PruneSamples
+from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/audit/show.ipynb #c82ff6ad
 def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
@@ -95,38 +92,21 @@ def show_samples(
         predicted_stats(source, source.dls.valid) if isinstance(source, Learner) else stats_of(source, "show_samples")
     )
     catalog = store_of(stats).dataset
-    if not isinstance(catalog, Catalog) or not is_a(catalog.dataset, "Datasets", "Tabular"):
+    if not isinstance(catalog, Catalog) or not catalog.reader.can_show:
         raise TypeError(
             "show_samples needs stats from a fit on fastai `Datasets` or `TabularPandas`. For other data, use "
             "`stats.to_df()`."
         )
     chosen = _choose(source, stats, which)
-    dataset, idx = catalog.dataset, chosen[: whole("max_n", max_n)]
+    reader, idx = catalog.reader, chosen[: whole("max_n", max_n)]
     if len(idx) < len(chosen) and not isinstance(which, str):
         print(f"Showing {len(idx)} of the {len(chosen)} samples. Raise `max_n` to see more.")
     if not len(idx):
         print("There are no such samples to show.")
         return None
-    notes = _notes(stats, idx)
-    if is_a(dataset, "Tabular"):
-        shown = dataset.new(dataset.items.iloc[idx]).decode().items[dataset.x_names]
-    else:
-        with borrowed_rng(), dataset.set_split_idx(1):
-            items = [dataset[i] for i in idx.tolist()]
-            if isinstance(items[0][0], Image | TensorImageBase):
-                _grid(dataset, items, notes, ax, figsize)
-                return None
-            inputs = [dataset.decode(item, full=False)[: dataset.n_inp] for item in items]
-        shown = pd.DataFrame([_row(parts) for parts in inputs])
+    notes, shown = _notes(stats, idx), reader.to_show(idx)
+    if isinstance(shown, list):
+        with borrowed_rng(), reader.as_in_validation():
+            _grid(reader.dataset, shown, notes, ax, figsize)
+        return None
     return pd.concat([shown.set_axis(notes.index), notes], axis=1)
-
-# %% ../../nbs/audit/show.ipynb #d252395b
-def _row(parts: Sequence[Any]) -> pd.Series:
-    "The inputs of an item as a table row, where each knows how to show itself."
-    row = pd.Series(dtype=object)
-    for i, part in enumerate(parts):
-        if hasattr(part, "show"):
-            row = part.show(ctx=row)
-        else:
-            row[f"input_{i}"] = " ".join(map(str, part)) if isinstance(part, list | L) else part
-    return row

@@ -17,25 +17,13 @@ import pandas as pd
 from fastai_dynsample.audit.label_columns import DELIMITERS, alike, join_tags
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.targets import label_list, table_columns
-from fastai_dynsample.loading.source import is_a
 
 # %% ../../nbs/audit/source_rows.ipynb #53c870aa
-def _plain_table(catalog: Catalog) -> pd.DataFrame:
-    "A `TabularPandas` with its procs undone."
-    table = catalog.dataset
-    added = [f"{name}_na" for name in getattr(table.procs, "na_dict", {})]
-    frame = table_columns(table, [name for name in table.items.columns if name not in added])
-    return frame.apply(lambda cells: cells.astype(object).infer_objects() if cells.dtype == "category" else cells)
-
-
 def split_rows(catalog: Catalog, is_valid: bool, folder: Any) -> pd.DataFrame:
     "One split's rows, by `idx`."
-    if is_a(catalog.dataset, "Tabular"):
-        return _plain_table(catalog)
-    if isinstance(catalog.items, pd.DataFrame):  # A tokenizer replaces the inputs' copy of the rows
-        labelled = label_list(catalog.dataset) if is_a(catalog.dataset, "Datasets") else None
-        return catalog.items if labelled is None else labelled.items
+    frame = catalog.reader.frame()
+    if frame is not None:
+        return frame
     items, labels = catalog.item_names(), catalog.stored_labels()
     is_file = isinstance(items[0], str | PurePath) and os.path.isfile(items[0])
     columns: dict[str, Any] = (
@@ -49,20 +37,22 @@ def split_rows(catalog: Catalog, is_valid: bool, folder: Any) -> pd.DataFrame:
 
 def _source_positions(catalogs: list[Catalog], frame: pd.DataFrame) -> Array:
     "Where each row of `frame`, which joins the splits, was in their source. If they had several, it stays where it is."
-    as_joined, splits = np.arange(len(frame)), [catalog.split[0] for catalog in catalogs if catalog.split]
-    if len(splits) < len(catalogs) or len({id(catalog.source) for catalog in catalogs}) > 1:
+    as_joined, splits = np.arange(len(frame)), [catalog.split.rows for catalog in catalogs if catalog.split]
+    readers = [catalog.reader for catalog in catalogs]
+    sources = {None if reader.root is reader else id(reader.root.dataset) for reader in readers}
+    if len(splits) < len(catalogs) or len(sources) > 1:
         return as_joined
     rows = np.concatenate(splits)
     _, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
     again, cells = np.flatnonzero(firsts[places] != as_joined), frame.drop(columns="is_valid", errors="ignore")
-    cells = cells if isinstance(catalogs[0].items, pd.DataFrame) else cells.set_axis(rows)
+    cells = cells if isinstance(catalogs[0].reader.items, pd.DataFrame) else cells.set_axis(rows)
     return rows if cells.iloc[again].equals(cells.iloc[firsts[places[again]]]) else as_joined
 
 
 def source_rows(catalogs: list[Catalog], at: int, folder: Any) -> tuple[pd.DataFrame, Array]:
     "A copy of the whole source in its own order, and the places in it of the samples of split `at`."
     used = [(i, catalog) for i, catalog in enumerate(catalogs) if catalog.n]
-    if is_a(catalogs[at].dataset, "Tabular"):
+    if catalogs[at].reader.is_processed_table:
         raise ValueError(
             "Tabular loaders keep only a processed copy of your table, with rounded numbers and filled blanks. Pass "
             "the DataFrame that they were made from as `df=`."
@@ -70,7 +60,7 @@ def source_rows(catalogs: list[Catalog], at: int, folder: Any) -> tuple[pd.DataF
     frame = pd.concat([split_rows(catalog, i > 0, folder) for i, catalog in used])
     rows = _source_positions([catalog for _, catalog in used], frame)
     rows, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
-    has_keys = isinstance(catalogs[at].items, pd.DataFrame)
+    has_keys = isinstance(catalogs[at].reader.items, pd.DataFrame)
     if has_keys and (absent := rows[-1] + 1 - len(rows)):
         raise ValueError(
             f"At least {absent} rows of your DataFrame are in none of these loaders, so the result would lack them. "
@@ -82,7 +72,7 @@ def source_rows(catalogs: list[Catalog], at: int, folder: Any) -> tuple[pd.DataF
 # %% ../../nbs/audit/source_rows.ipynb #79d6851d
 def _keys(frame: pd.DataFrame, own: pd.DataFrame, catalog: Catalog) -> pd.Index:
     "What names each row of `frame`, which is a table of the same kind as the split's `own`."
-    if isinstance(catalog.items, pd.DataFrame):
+    if isinstance(catalog.reader.items, pd.DataFrame):
         return frame.index
     names = ["file"] if "file" in own.columns else ["item", "is_valid"]
     if not set(names) <= set(frame.columns):
@@ -120,6 +110,6 @@ def places_in(df: Any, own: pd.DataFrame, catalog: Catalog, idx: Array) -> Array
             f"`df` has no row {keys[absent].tolist()[0]!r}. Pass the DataFrame that the loaders were made from, with "
             "its index, and leave out rows that you have dropped."
         )
-    spreads = getattr(catalog.dataset.procs, "stds", {}) if is_a(catalog.dataset, "Tabular") else {}
+    spreads = catalog.reader.spreads
     _check_same_rows(own.iloc[idx], df.iloc[places[idx]], keys[idx], spreads)
     return np.asarray(places)

@@ -9,24 +9,19 @@ __all__ = []
 import hashlib
 import os
 import zlib
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from numbers import Real
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.versions import upgraded
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.sketches import Sketches, agreement, differ_by_chance, marks_of, sketches
-from fastai_dynsample.data.targets import label_list, label_reader, rows_of, table_columns
-from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
-from fastai_dynsample.loading.source import borrowed_rng, is_a
+from fastai_dynsample.tensors.generators import borrowed_rng
 from fastai_dynsample.tensors.trials import unread
 
 # %% ../../nbs/data/identity.ipynb #a9d3151d
@@ -36,16 +31,15 @@ def digest_of(parts: list[Any]) -> str:
 
 def split_parts(catalog: Catalog) -> list[Any]:
     "The length, the samples' rows in their source, and a DataFrame's index."
-    is_table, items = is_a(unwrap_subsets(catalog.dataset)[0], "Tabular"), catalog.items
-    parts = [np.array([catalog.n]), catalog.usable, None if is_table or not catalog.split else catalog.split[0]]
+    items, split = catalog.reader.items, None if catalog.reader.is_processed_table else catalog.split
+    parts = [np.array([catalog.n]), catalog.usable, split and split.rows]
     if isinstance(items, pd.DataFrame):
         parts.append(np.array([str(label) for label in items.index[:: max(1, catalog.n // 256)]]))
         parts.append(items.index.to_numpy(np.int64) if items.index.dtype.kind in "iu" else None)
     return parts
 
-# %% ../../nbs/data/identity.ipynb #1b1238c0
+# %% ../../nbs/data/identity.ipynb #d8e43376
 _SAMPLES = 32  # That stand for a dataset's contents
-_MOST_MARKED = 256  # A target with more values than this, such as a mask, is known only by those samples
 
 
 def _chosen(catalog: Catalog) -> Array:
@@ -53,78 +47,32 @@ def _chosen(catalog: Catalog) -> Array:
     return places if catalog.usable is None else catalog.pool[places * len(catalog.pool) // catalog.n]
 
 
-def _is_hugging_face(catalog: Catalog) -> bool:
-    return bool(catalog.column_names) and catalog.items is None
-
-
-def _has_names(catalog: Catalog) -> bool:
-    return catalog.items is not None and not catalog.column_names and isinstance(catalog.items[0], str | PurePath)
-
-
 def _order(catalog: Catalog) -> str:
     "A digest of the split and of all file names. Their folders may move, so they count only if the names need them."
-    paths = [
-        os.path.splitext(str(item))[0].replace(os.sep, "/") for item in (catalog.items if _has_names(catalog) else ())
-    ]
+    items = catalog.reader.items if catalog.has_names else ()
+    paths = [os.path.splitext(str(item))[0].replace(os.sep, "/") for item in items]
     names = [path.rpartition("/")[2] for path in paths]
     if len(set(names)) < len(set(paths)):
         names = ["/".join(path.split("/")[-2:]) for path in paths]
     return digest_of([*split_parts(catalog), np.array([zlib.crc32("/".join(names).encode(errors="replace"))])])
 
 
-def _numbers_of(dataset: Any) -> Array | None:
-    "The targets of a `Datasets` with no vocab, if they are columns or single numbers. Others are dear to read."
-    tl, reader = label_list(dataset), label_reader(dataset)
-    if reader is not None and not (reader.pref or reader.suff):
-        return np.asarray(tl.items[[tl.items.columns[c] if isinstance(c, int) else c for c in reader.cols]].to_numpy())
-    with borrowed_rng():
-        first = tl.fs[0](next(iter(rows_of(tl.items))))
-        is_number = isinstance(first, Real) or getattr(first, "shape", None) == ()
-        return np.array([float(tl.fs[0](item)) for item in rows_of(tl.items)]) if is_number else None
-
-
 def _label_marks(catalog: Catalog) -> Array | None:
     "A small hash of each sample's target, if those can be read cheaply."
-    (root, positions), values = unwrap_subsets(catalog.dataset), None
     with suppress(Exception):  # A label that cannot be read is for the loader to report
-        if _is_hugging_face(catalog):
-            name = next(name for name in ("label", "labels") if name in catalog.column_names)
-            is_small = np.size(root.with_format("arrow", [name])[0].to_pylist()[0][name]) <= _MOST_MARKED
-            values = catalog.values("labels", name) if is_small else None
-        elif is_a(root, "Datasets") and catalog.vocab is None:
-            values = _numbers_of(root)
-            values = values if values is None or positions is None else values[positions]
-        elif not (is_plain(root, tud.TensorDataset) and root.tensors[-1][0].numel() > _MOST_MARKED):
-            values = None if catalog.stored is None else catalog.stored.values
+        values = catalog.reader.cheap_targets()
         return None if values is None else marks_of(np.asarray(values))
     return None
 
 
-def _stored_inputs(catalog: Catalog) -> Sketches:
-    "Sketches of some samples' inputs, as far as the dataset holds them ready."
-    (root, positions), idx = unwrap_subsets(catalog.dataset), _chosen(catalog)
-    rows = idx if positions is None else positions[idx]
-    if is_plain(root, tud.TensorDataset):
-        return sketches([[tensor[row] for tensor in root.tensors[:-1] or root.tensors] for row in rows.tolist()])
-    if is_a(root, "Tabular"):
-        frame = table_columns(root, list(root.x_names), rows)
-    elif isinstance(catalog.items, pd.DataFrame):
-        readers = [tl.fs[0] for tl in getattr(root, "tls", ())[: getattr(root, "n_inp", 0)] if len(tl.fs)]
-        read = [name for reader in readers if is_a(reader, "ColReader") for name in reader.cols]
-        frame = catalog.items.iloc[idx].drop(columns=catalog.target_names or [], errors="ignore")
-        frame = frame.filter(items=read) if set(read) & set(frame.columns) else frame
-    elif _is_hugging_face(catalog):
-        return sketches(root.with_format("arrow")[rows.tolist()].to_pylist())
-    else:
-        return {}
-    return sketches([dict(zip(map(str, frame.columns), row)) for row in frame.itertuples(index=False, name=None)])
-
-
-def _stored_targets(catalog: Catalog) -> Sketches:
-    "The same for targets that are too large for `marks`, such as masks."
-    (root, positions), idx = unwrap_subsets(catalog.dataset), _chosen(catalog)
-    rows = idx if positions is None else positions[idx]
-    return sketches([root.tensors[-1][row] for row in rows.tolist()]) if is_plain(root, tud.TensorDataset) else {}
+def _loaded_once(dataset: Any, idx: Array) -> tuple[Sketches, Sketches]:
+    inputs, targets = [None] * len(idx), [None] * len(idx)
+    for place, i in enumerate(idx.tolist()):
+        with suppress(Exception):
+            item = dataset[i]
+            is_pair = isinstance(item, tuple | list) and len(item) > 1
+            inputs[place], targets[place] = (item[:-1], item[-1]) if is_pair else (item, None)
+    return sketches(inputs, prefix="loaded"), sketches(targets, prefix="loaded")
 
 
 def stored_only(found: Sketches) -> Sketches:
@@ -134,20 +82,9 @@ def stored_only(found: Sketches) -> Sketches:
 
 def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
     "Sketches of the inputs and the targets of some items. They load twice, and what comes out differently is left out."
-    dataset, found = catalog.dataset, []
-    as_validation = dataset.set_split_idx(1) if is_a(dataset, "Datasets") else nullcontext()
-    with borrowed_rng(), unread(dataset), as_validation:
-        for _ in range(2):
-            items = [None] * len(idx := _chosen(catalog).tolist())
-            for place, i in enumerate(idx):
-                with suppress(Exception):
-                    items[place] = dataset[i]
-            pairs = [
-                (item[:-1], item[-1]) if isinstance(item, tuple | list) and len(item) > 1 else (item, None)
-                for item in items
-            ]
-            found.append([sketches(side, prefix="loaded") for side in zip(*pairs)])
-    inputs, targets = ({k: cells for k, cells in a.items() if cells == b.get(k)} for a, b in zip(*found))
+    with borrowed_rng(), unread(catalog.dataset), catalog.reader.as_in_validation():
+        first, second = (_loaded_once(catalog.dataset, _chosen(catalog)) for _ in range(2))
+    inputs, targets = ({k: cells for k, cells in a.items() if cells == b.get(k)} for a, b in zip(first, second))
     return inputs, targets
 
 # %% ../../nbs/data/identity.ipynb #45701784
@@ -179,8 +116,9 @@ class Identity:
         identity.classes = [zlib.crc32(str(name).encode(errors="replace")) for name in catalog.vocab or ()]
         identity.marks = _label_marks(catalog)
         with suppress(Exception):  # Data that cannot be sketched is known by the rest
-            identity.inputs = _stored_inputs(catalog)
-            identity.targets = _stored_targets(catalog) if identity.marks is None else {}
+            identity.inputs = sketches(catalog.reader.stored_inputs(_chosen(catalog)) or [])
+            if identity.marks is None:
+                identity.targets = sketches(catalog.reader.large_targets(_chosen(catalog)) or [])
         return identity
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Identity":
@@ -195,7 +133,7 @@ class Identity:
     def _load(self) -> None:
         "Add what only loading some items shows."
         catalog = self.catalog
-        if catalog is None or catalog.dataset is None or self.is_loaded or _is_hugging_face(catalog):
+        if catalog is None or catalog.dataset is None or self.is_loaded or catalog.reader.holds_its_items:
             return
         if not self.inputs or self.marks is None:
             self.is_loaded = True
@@ -227,7 +165,7 @@ class Identity:
     def _is_same_object(self, other: "Identity") -> bool:
         if self.catalog is None or other.catalog is None:
             return False
-        return unwrap_subsets(self.catalog.dataset)[0] is unwrap_subsets(other.catalog.dataset)[0]
+        return self.catalog.reader.root.dataset is other.catalog.reader.root.dataset
 
     def difference(self, now: "Identity", same_samples: bool = False) -> str | None:
         "Why the data is not the same `now`, in words. None if it is, perhaps with some labels corrected."
@@ -259,6 +197,6 @@ class Identity:
         if not has_same_inputs:  # Other data may have like labels, if most are of one class or they are sorted
             by_chance = differ_by_chance(self.marks, now.marks)
             is_sorted = np.count_nonzero(np.diff(self.marks)) < by_chance / 4
-            has_names = now.catalog is not None and _has_names(now.catalog)
+            has_names = now.catalog is not None and now.catalog.has_names
             is_corrected = is_corrected and changed < by_chance / 2 and (has_names or not is_sorted)
         return None if is_corrected else f"as many samples, but {changed} have another label"

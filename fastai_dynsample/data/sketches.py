@@ -78,41 +78,50 @@ _LEAST_TELLING = 3  # A part says nothing if unrelated samples would differ in f
 _USUALLY = 0.7  # A part has a size of its own if this share of the samples has that size
 
 
-def _above_the_median(values: list[float]) -> list[bool]:
-    median = np.median(values)
-    is_above = [value > median for value in values]
-    return is_above if any(is_above) else [value == median for value in values]
+def _above_the_median(values: Any) -> list[Any]:
+    "Or at it, where none is above."
+    values = np.asarray(values)
+    is_above = values > np.median(values)
+    return list(is_above if is_above.any() else values == np.median(values))
 
 
-def _hashes(cells: list[Any]) -> tuple[Any, list[Any]]:
-    "What the hashes of one part are of, and each sample's. Only those of the same thing can be compared."
+def _hashes(cells: list[Any]) -> dict[Any, list[Any]]:
+    "Each sample's hashes for one part, by what they are of. Only those of the same thing can be compared."
     if isinstance(cells[0], str):
         names = [cell[:8] for cell in cells]
         needs_folders = len(set(names)) < len(set(cells))
-        return "text", cells if needs_folders else names
+        return {"text": cells if needs_folders else names}
     sizes = [cell[0] for cell in cells]
     size, count = Counter(sizes).most_common(1)[0]
     if count < _USUALLY * len(cells):
-        return "sizes", _above_the_median(sizes)
-    return size, _above_the_median([float(np.mean(cell[2:])) for cell in cells])
+        return {"size": _above_the_median(sizes)}
+    means = np.array([np.resize(cell[2:], min(size, _STRETCHES)) for cell in cells])
+    if cells[0][1] >= 3:  # An image's overall mean does not depend on the order of its channels and axes
+        return {size: _above_the_median(means.mean(1))}
+    return {(size, place): _above_the_median(stretch) for place, stretch in enumerate(means.T)}
 
 
 def _same(old: list[Any], new: list[Any]) -> bool | None:
-    "Is one part the same in two datasets? None if its hashes cannot tell."
-    pairs = [(a, b) for a, b in zip(old, new) if a is not None and type(a) is type(b)]
-    pairs = [pair for pair in pairs if type(pair[0]) is type(pairs[0][0])]
-    if not pairs:
-        return None
-    (old_kind, old), (new_kind, new) = (_hashes(list(side)) for side in zip(*pairs))
+    "Are these the hashes of the same samples? None if they cannot tell."
     by_chance = sum(a != b for a in old for b in new) / len(old)
-    if old_kind != new_kind or by_chance < _LEAST_TELLING or len(set(old)) == len(set(new)) == 1:
+    if by_chance < _LEAST_TELLING or len(set(old)) == len(set(new)) == 1:
         return None
     return bool(sum(a != b for a, b in zip(old, new)) <= _MOST_DIFFERENT * by_chance)
 
 
+def _verdicts(old: list[Any], new: list[Any]) -> list[bool | None]:
+    "On the sketches of one part."
+    kind = next((type(cell) for cell in old if cell is not None), None)
+    pairs = [pair for pair in zip(old, new) if type(pair[0]) is type(pair[1]) is kind]
+    if not pairs:
+        return []
+    ours, theirs = (_hashes(list(side)) for side in zip(*pairs))
+    return [_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()]
+
+
 def agreement(old: Sketches, new: Sketches) -> bool | None:
-    "Are most of the parts that can be compared the same? None if there is none."
-    verdicts = [_same(old[name], new[name]) for name in old.keys() & new.keys()]
+    "Do most of the hashes that can be compared agree? None if there is none."
+    verdicts = [verdict for name in old.keys() & new.keys() for verdict in _verdicts(old[name], new[name])]
     same, other = verdicts.count(True), verdicts.count(False)
     return same > other if same or other else None
 

@@ -19,11 +19,12 @@ from fastai_dynsample.core.groups import Members
 from fastai_dynsample.core.labels import Classes, Tags, as_keys, as_labels, binned
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import BLANKS, SampleStats, Visits, made_up, store_of
+from fastai_dynsample.data.aligning import labels_for, values_for
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.engine.answers import Quotas
-from fastai_dynsample.loading.source import borrowed_rng
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.shift import Shift
+from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/engine/context.ipynb #bdcdb85d
 def in_window(policy: Any, epoch: int, n_epoch: int | None) -> bool:
@@ -110,7 +111,7 @@ class Context:
 
     def _values(self, name: str, value: Any, as_classes: bool = False) -> Any:
         with borrowed_rng():  # A function of the item loads it, with any random transforms
-            return self._draft.catalog.values(name, value, as_classes)
+            return values_for(self._draft.catalog, name, value, as_classes)
 
     def values(self, x: Any, name: str = "values") -> Array:
         return np.asarray(self._values(name, x))
@@ -123,15 +124,14 @@ class Context:
     def classes(self, x: Any = None, bin_floats: bool = False) -> Classes | Tags:
         catalog = self._draft.catalog
         with borrowed_rng():
-            given = catalog.labels(x)
+            given = labels_for(catalog, x)
         pool = catalog.pool
         if self._draft.allowed is None:  # Reading the targets may have shown that some items are skipped
             vars(self._draft).pop("pool", None)
         values, takes = given.values, self.loss.takes if x is None else None
         if bin_floats:
-            values = binned(
-                "labels", values, pool, whole_are_classes={"softmax": True, "values": False}.get(takes or "")
-            )
+            whole_are_classes = {"softmax": True, "values": False}.get(takes or "")
+            values = binned("labels", values, pool, whole_are_classes=whole_are_classes)
         found = as_labels("labels", values, pool, given.vocab)
         self._draft.classes.setdefault(id(self._policy), found)
         return found
@@ -153,7 +153,7 @@ class Context:
     @property
     def source_size(self) -> int:
         split = self._draft.catalog.split
-        return self.n if split is None else split[1]
+        return self.n if split is None else split.total
 
     @property
     def in_source_order(self) -> bool:

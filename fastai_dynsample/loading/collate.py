@@ -6,38 +6,25 @@
 __all__ = []
 
 # %% ../../nbs/loading/collate.ipynb #9e620edd
-from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
-from dataclasses import is_dataclass
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from operator import is_
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, as_array
-from fastai_dynsample.loading.source import author, borrowed_rng
-from fastai_dynsample.tensors.devices import sent
+from fastai_dynsample.data.introspect import author
+from fastai_dynsample.tensors.walking import arrays_in, parts_of
 
 # %% ../../nbs/loading/collate.ipynb #02909d34
 # Gives which item each row is (None if in order), and the batch
 Collate = Callable[[list[Any]], tuple[Array | None, Any]]
 
-_REMEDY = "Keep the rows in order, or sort or filter the list of items in place without copying their tensors."
-
-
-def leaves(obj: Any) -> Iterator[Any]:
-    "The tensors and arrays inside `obj`."
-    if isinstance(obj, Tensor | np.ndarray):
-        yield obj
-    elif isinstance(obj, Mapping | tuple | list):
-        for part in obj.values() if isinstance(obj, Mapping) else obj:
-            yield from leaves(part)
+KEEP_THE_ORDER = "Keep the rows in order, or sort or filter the list of items in place without copying their tensors."
 
 
 def _trace(before: list[Any], after: list[Any]) -> Array | None:
@@ -46,18 +33,18 @@ def _trace(before: list[Any], after: list[Any]) -> Array | None:
         return None
     owners: dict[int, list[int]] = {}
     for i, item in enumerate(before):
-        for key in {id(item), *map(id, leaves(item))}:
+        for key in {id(item), *map(id, arrays_in(item))}:
             owners.setdefault(key, []).append(i)
     found = []
     for item in after:
-        claims = (owners.get(id(part), []) for part in (item, *leaves(item)))
+        claims = (owners.get(id(part), []) for part in (item, *arrays_in(item)))
         # A part that several items share, such as a cached label, identifies none of them.
         claim = next((c for c in claims if c and all(before[i] is before[c[0]] for i in c)), None)
         if claim is None:
             if len(after) != len(before):
                 raise ValueError(
                     f"The loader turned {len(before)} items into {len(after)} that cannot be traced to indices. "
-                    f"{_REMEDY}"
+                    f"{KEEP_THE_ORDER}"
                 )
             return None
         found.append(claim[0])
@@ -92,22 +79,25 @@ def collate_torch(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Array |
         return None, batch
     if (order := _trace(before, items)) is None and any(map(is_, items, repeat(None))):
         kept = np.flatnonzero([item is not None for item in items])
-        order = None if _columns(batch, len(items)) else kept  # Leaving out None is the usual way to skip an item
+        order = None if columns_of(batch, len(items)) else kept  # Leaving out None is the usual way to skip an item
     return order, batch
 
 
-def _columns(batch: Any, n: int) -> list[Any]:
+def _is_listed(part: Any, n: int) -> bool:
+    return isinstance(part, list | tuple) and len(part) == n and all(isinstance(x, int | float | str) for x in part)
+
+
+def columns_of(batch: Any, n: int) -> list[Any]:
     "The parts of `batch` that have an entry for each of `n` rows."
     if isinstance(batch, Tensor | np.ndarray):
         return [as_array(batch)] if batch.shape[:1] == (n,) and not getattr(batch, "is_sparse", False) else []
     if isinstance(batch, PackedSequence):  # It sorts its rows, and knows how to undo that
         return []
-    if isinstance(batch, list | tuple) and len(batch) == n and all(isinstance(x, int | float | str) for x in batch):
+    if _is_listed(batch, n):
         return [np.array(batch)]
-    if is_dataclass(batch) or hasattr(batch, "to") or hasattr(batch, "pin_memory"):
-        batch = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return [column for part in parts for column in _columns(part, n)]
+    is_own_class = hasattr(batch, "to") or hasattr(batch, "pin_memory")
+    parts = parts_of(batch) or (getattr(batch, "__dict__", {}) if is_own_class else {})
+    return [column for part in parts.values() for column in columns_of(part, n)]
 
 
 def is_reordering(before: Any, after: Any) -> bool:
@@ -124,134 +114,13 @@ def check_rows(batch: Any, n: int) -> None:
     if isinstance(batch, tuple | list) and len(batch) and type(batch[-1]) is Tensor and batch[-1].shape[:1] == (n,):
         return
     sizes = []
-    for leaf in leaves(batch):
+    for leaf in arrays_in(batch):
         if leaf.shape[:1] == (n,):
             return
         sizes.append(tuple(leaf.shape))
     parts = batch.values() if isinstance(batch, Mapping) else batch
     if sizes and not any(isinstance(part, list | tuple) and len(part) == n for part in parts):
         raise ValueError(
-            f"A batch of {n} samples came out with shapes {sizes}, so its rows cannot be traced to indices. {_REMEDY}"
+            f"A batch of {n} samples came out with shapes {sizes}, so its rows cannot be traced to indices. "
+            f"{KEEP_THE_ORDER}"
         )
-
-# %% ../../nbs/loading/collate.ipynb #9b6df342
-_REPEATS = 10  # A part that comes out alike this often is not random
-
-
-class _CopiesViews(TorchFunctionMode):
-    "`deepcopy` of a row of a tensor copies the whole tensor. In this mode it copies the row."
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__:
-            (twin := args[0].detach().clone()).__dict__.update(vars(args[0]))
-            return twin
-        return func(*args, **kwargs or {})
-
-
-def _rows_by_item(collate: Collate, items: list[Any], order: Array) -> list[dict[int, bytes]]:
-    "For each batch-first part of the batch of `items[order]`, the row that is said to be each item."
-    with _CopiesViews():
-        copies = [deepcopy(items[i]) for i in order]
-    traced, batch = collate(copies)
-    order = order if traced is None else order[traced]
-    parts = _columns(batch, len(order))
-    # Targets that only number the rows, as in contrastive learning, say nothing of which item is where.
-    numbering = np.arange(len(order))
-    return [
-        {}
-        if part.dtype == object or (np.array_equal(part, numbering) and len(parts) > 1)
-        else {int(i): np.asarray(row).tobytes() for i, row in zip(order, part)}
-        for part in parts
-    ]
-
-
-def probe(collate: Collate, load: Callable[[], list[Any]], may_vary: bool = False) -> None:
-    "Refuse if three orders of some items give the same rows under other indices. `may_vary` excuses random parts."
-    with borrowed_rng():
-        items = load()
-        forward, results = np.arange(len(items)), []
-        for order in (forward, forward[::-1], np.roll(forward, 1)) if len(items) > 1 else ():
-            results.append(_rows_by_item(collate, items, order))
-        moved = {
-            place
-            for other in results[1:]
-            for place, (a, b) in enumerate(zip(results[0], other))
-            if a != b and sorted(a.values()) == sorted(b.values())
-        }
-        for _ in range(_REPEATS if may_vary and moved else 0):
-            again = _rows_by_item(collate, items, forward)
-            moved &= {place for place, (a, b) in enumerate(zip(results[0], again)) if a == b}
-    if moved:
-        raise ValueError(
-            "The loader's `before_batch`, collate function or `__getitems__` reorders the rows in a way that cannot "
-            f"be traced to indices. {_REMEDY}"
-        )
-
-
-def probe_gathering(collate: Collate, i: int) -> None:
-    "For a loader that collates indices: refuse if it makes different rows of the index `i`, and not by chance."
-    with borrowed_rng():
-        batches = [collate([i] * 3)[1] for _ in range(_REPEATS)]
-    tries = [[as_array(part) for part in leaves(batch) if part.ndim > 1 and len(part) > 1] for batch in batches]
-    if any(
-        first[0].tobytes() != first[1].tobytes() and all(np.array_equal(part, first) for part in rest)
-        for first, *rest in zip(*tries)
-    ):
-        raise ValueError(
-            "The loader's `create_batch` does not load the indices that it is given, so a plan would train on other "
-            "samples. tsai's does that unless it shuffles: pass `shuffle_train=True`."
-        )
-
-# %% ../../nbs/loading/collate.ipynb #2b1c2367
-def is_plain(dataset: Any, cls: Any) -> bool:
-    "Is `dataset` a `cls` that gets its items as `cls` does?"
-    return isinstance(dataset, cls) and type(dataset).__getitem__ is cls.__getitem__
-
-
-def unwrap_subsets(dataset: Any) -> tuple[Any, Array | None]:
-    "The dataset under any `Subset`s, and each sample's position in it."
-    positions = None
-    while is_plain(dataset, tud.Subset):
-        inner = as_array(dataset.indices).astype(np.int64) % max(len(dataset.dataset), 1)
-        dataset, positions = dataset.dataset, inner if positions is None else inner[positions]
-    return dataset, positions
-
-
-class WholeBatches:
-    "Reads many samples of a dataset at once, where that gives what reading them one by one gives."
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self.positions = unwrap_subsets(dataset)
-        plain = is_plain(self.dataset, tud.TensorDataset)
-        self.has_tensors = plain and all(
-            isinstance(t, Tensor) and t.layout == torch.strided for t in self.dataset.tensors
-        )
-        readers = (vars(cls) for cls in type(self.dataset).__mro__ if {"__getitem__", "__getitems__"} & set(vars(cls)))
-        nearest: Mapping[str, Any] = next(readers, {})
-        self.has_items = callable(nearest.get("__getitems__"))
-        self.keeps_order = nearest.get("__module__") == "datasets.arrow_dataset"  # Hugging Face's is known to
-
-    def tensors(self, idx: Array) -> list[Tensor]:
-        "The collated batch."
-        rows = torch.from_numpy(idx if self.positions is None else self.positions[idx])
-        return [t.index_select(0, sent(rows, t.device)).contiguous() for t in self.dataset.tensors]
-
-    def items(self, idx: Array) -> list[Any] | None:
-        "The batch's items, or None if `__getitems__` gives something else, such as a ready batch."
-        if len(idx) < 8:  # A short list of items cannot be told from a ready batch's list of tensors
-            return None
-        items = self.dataset.__getitems__((idx if self.positions is None else self.positions[idx]).tolist())
-        self.has_items = isinstance(items, list) and len(items) == len(idx)
-        return items if self.has_items else None
-
-    def items_in_order(self, idx: Array) -> list[Any] | None:
-        "As `items`, once a trial has shown that they come as reading them one by one gives them."
-        items = self.items(idx) if self.has_items else None
-        if items is not None and not self.keeps_order:
-            with borrowed_rng():
-                backwards = self.items(idx[::-1]) or ()
-            ours, theirs = list(map(repr, items)), list(map(repr, backwards))[::-1]
-            with borrowed_rng():
-                alone = self.dataset[int(idx[0] if self.positions is None else self.positions[idx[0]])]
-            self.has_items = self.keeps_order = ours == theirs and ours[0] == repr(alone)
-        return items if self.has_items else None

@@ -7,102 +7,20 @@ __all__ = ['IndexedDL']
 
 # %% ../../nbs/loading/indexed.ipynb #3b8b948c
 import sys
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextvars import ContextVar
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from fastai.data.load import DataLoader
-from fastai.torch_core import to_device
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.plan import Plan, Rows
-from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.loading.collate import check_rows, is_reordering
-from fastai_dynsample.loading.feeds import Bookmark, FastaiFeed, TorchFeed
-from fastai_dynsample.loading.source import borrowed_rng, read_loader
+from fastai_dynsample.loading.feed import Feed
+from fastai_dynsample.loading.source import read_loader
+from fastai_dynsample.tensors.generators import borrowed_rng
 
-# %% ../../nbs/loading/indexed.ipynb #2249f6ff
-# The indices and stats of the training batch that is passing through `after_batch`.
-training_batch: ContextVar[tuple[Array, SampleStats] | None] = ContextVar("training_batch", default=None)
-
-
-class Feed:
-    "Loads batches as the user's fastai or torch loader does, and says which samples are in each."
-
-    def __init__(self, dl: Any, traced: bool = True, counts_rows: bool = True) -> None:
-        "Unless `traced`, nobody reads the rows. Unless it `counts_rows`, a batch may have several for each sample."
-        self.dl, self.counts_rows, self.probed = dl, traced and counts_rows, not traced
-        self.checks_order = traced  # Of the first batch, across `after_batch`
-        self.device: Any = None  # The rank's, which comes before the loader's own
-        self.torch_feed = None if isinstance(dl, DataLoader) else TorchFeed(dl)
-
-    def batches(
-        self, plan: Plan | None, rank: int = 0, stats: SampleStats | None = None, bookmark: Bookmark | None = None
-    ) -> Generator[tuple[Rows, Any], None, None]:
-        "One pass over `plan`, or in the loader's own order. With `stats`, sample transforms see it as training."
-        bookmark = bookmark or Bookmark()
-        start = Bookmark(workers={}) if bookmark.shifted else bookmark
-        feed = self.torch_feed or FastaiFeed(self.dl, plan, rank, start)
-        if not (self.probed or bookmark.batches):
-            known = read_loader(self.dl).members if plan is None else plan.idx
-            known = np.arange(len(self.dl.dataset)) if known is None else known
-            feed.check(known)
-            self.probed = True
-        loaded = filter(None, feed.run(plan, rank, start) if isinstance(feed, TorchFeed) else feed)
-        if bookmark.shifted:  # Only loading them again shows where the earlier batches ended
-            deque(islice(loaded, bookmark.batches), maxlen=0)
-            bookmark.arrive()
-        for rows, batch, shifted, generators in loaded:
-            bookmark.arrive()
-            bookmark.batches += 1
-            bookmark.step = bookmark.batches if rows.step is None else rows.step + 1
-            bookmark.shifted |= shifted
-            if generators and bookmark.workers is not None:
-                bookmark.workers |= generators
-            if self.torch_feed is None:
-                batch = self._finish(batch, None if stats is None else (rows.idx, stats), self.checks_order)
-                self.checks_order = False
-            if self.counts_rows:
-                check_rows(batch, len(rows.idx))
-            yield rows, batch
-        bookmark.arrive()
-
-    def renew(self) -> None:
-        "End a torch loader's persistent workers, and take its settings anew."
-        self.torch_feed = self.torch_feed and TorchFeed(self.dl)
-
-    def load(self, idx: Array) -> Any:
-        "One batch of these samples, made in this process, beside any pass that is under way."
-        if self.torch_feed is not None:
-            return self.dl.collate_fn([self.dl.dataset[i] for i in idx.tolist()])
-        return self._finish(self.dl.do_batch([self.dl.do_item(i) for i in idx.tolist()]), None)
-
-    def _finish(self, batch: Any, context: tuple[Array, SampleStats] | None, checks_order: bool = False) -> Any:
-        "What a fastai loader does to a batch in the main process."
-        if self.dl.pin_memory and type(batch) is list:
-            batch = tuple(batch)
-        last = batch[-1] if checks_order and isinstance(batch, tuple | list) and len(batch) else None
-        loaded = last.clone() if isinstance(last, torch.Tensor) and last.ndim == 1 else None
-        if (device := self.dl.device if self.device is None else self.device) is not None:
-            batch = to_device(batch, device)
-        token = training_batch.set(context)
-        try:
-            batch = self.dl.after_batch(batch)
-        finally:
-            training_batch.reset(token)
-        if loaded is not None and isinstance(batch, tuple | list) and is_reordering(loaded, batch[-1]):
-            raise ValueError(
-                "The loader's `after_batch` reorders the rows, so they cannot be traced to indices. Sort the items in "
-                "`before_batch`, or order them with a policy's `arrange`."
-            )
-        return batch
-
-
+# %% ../../nbs/loading/indexed.ipynb #4a42eaba
 def unwrap(dl: Any) -> tuple[Any, Plan | None]:
     "The loader inside an `IndexedDL` and the batches that it was given, or else `dl` itself."
     return (dl.dl, dl._plan) if isinstance(dl, IndexedDL) else (dl, None)

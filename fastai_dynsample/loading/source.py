@@ -6,63 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/loading/source.ipynb #566d48ec
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.data.load import DataLoader
 from torch.utils import data as tud
 
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array, indices
-
-# %% ../../nbs/loading/source.ipynb #e5ca2c38
-def is_a(obj: object, *names: str, package: str = "fastai") -> bool:
-    "Is `obj` one of these classes of `package`? Importing fastai's to ask would patch it and load every application."
-    return any(cls.__name__ in names and cls.__module__.startswith(f"{package}.") for cls in type(obj).__mro__)
-
-
-def author(obj: object, method: str) -> str | None:
-    "The fastai or torch class whose `method` `obj` runs, or None if it runs the user's own."
-    func = getattr(getattr(obj, method), "__func__", None)
-    stock = func is not None and (func.__module__ or "").startswith(("fastai.", "torch."))
-    return getattr(func, "__qualname__", "").split(".")[0] if stock else None
-
-
-def generator_states(device: torch.device | None = None) -> dict[str, Any]:
-    "The states of Python's, NumPy's and torch's global generators, and of an accelerator's."
-    states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state().numpy()}
-    if device is not None and device.type in ("cuda", "mps", "xpu"):
-        states[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
-    return states
-
-
-def set_generator_states(states: dict[str, Any], device: torch.device | None = None) -> None:
-    "The reverse of `generator_states`."
-    version, words, gauss = states["python"]
-    random.setstate((version, tuple(words), gauss))  # Pinning a worker's batch may have made lists of its tuples
-    np.random.set_state(tuple(states["numpy"]))
-    torch.set_rng_state(torch.from_numpy(states["cpu"]))
-    if device is not None and device.type != "cpu" and device.type in states:
-        module, state = torch.get_device_module(device), torch.from_numpy(states[device.type])
-        if not torch.equal(module.get_rng_state(device), state):  # Setting it makes cuDNN seed its dropout again
-            module.set_rng_state(state, device)
-
-
-@contextmanager
-def borrowed_rng(device: torch.device | None = None) -> Iterator[None]:
-    "Put the global generators back afterwards, and that of `device`, so that looking does not change the training run."
-    if (device is None or device.type == "cpu") and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        device = torch.device("cuda")
-    states = generator_states(device)
-    try:
-        yield
-    finally:
-        set_generator_states(states, device)
+from fastai_dynsample.data.introspect import author, is_a
 
 # %% ../../nbs/loading/source.ipynb #f8ca2dbe
 @dataclass(frozen=True, eq=False)

@@ -12,15 +12,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
-from fastai_dynsample.loading.source import borrowed_rng
+from fastai_dynsample.data.kinds import TensorsReader
 from fastai_dynsample.measure.divisors import Divisor
 from fastai_dynsample.tensors.devices import sent
+from fastai_dynsample.tensors.generators import borrowed_rng
 from fastai_dynsample.tensors.trials import attempt, unread
 
 # %% ../../nbs/measure/scaling.ipynb #6c6fb76a
@@ -44,9 +43,7 @@ class StepScale:
         "Call it at a first batch. It waits for the device."
         self.divisor, self.axis = divisor, axis
         catalog = self.catalog
-        if divisor is None or not (
-            catalog.has_classes or is_plain(unwrap_subsets(catalog.dataset)[0], tud.TensorDataset)
-        ):
+        if divisor is None or not (catalog.has_classes or isinstance(catalog.reader.root, TensorsReader)):
             return
         labels = None if catalog.stored is None else np.asarray(catalog.stored.values)
         if labels is None or labels.dtype.kind not in "iu":

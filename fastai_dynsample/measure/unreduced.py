@@ -18,10 +18,9 @@ from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import function
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.loading.collate import leaves
 from fastai_dynsample.tensors.devices import as_losses, device_in, sent
 from fastai_dynsample.tensors.trials import attempt, untouched
-from fastai_dynsample.tensors.walking import Axes, bare, mapped, plain, take_rows, tensors_in
+from fastai_dynsample.tensors.walking import Axes, arrays_in, bare, mapped, plain, take_rows, tensors_in
 
 # %% ../../nbs/measure/unreduced.ipynb #e3d31b51
 class NoSampleLoss(ValueError):
@@ -269,7 +268,7 @@ def unwrapped(loss_func: Any) -> tuple[Any, Callable[[Any], Any] | None]:
 
 def _sizes(obj: Any) -> list[int]:
     "The length of the first tensor in `obj`, if it has one."
-    return [len(leaf) for leaf in leaves(obj) if leaf.ndim][:1]
+    return [len(leaf) for leaf in arrays_in(obj) if leaf.ndim][:1]
 
 
 def is_stock(loss_func: Any) -> bool:

@@ -19,11 +19,11 @@ from torch.utils import data as tud
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.core.versions import upgrades
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.fastai_reader import DatasetsReader
 from fastai_dynsample.data.identity import Identity, digest_of, split_parts, stored_only
-from fastai_dynsample.data.targets import label_list
+from fastai_dynsample.data.introspect import is_a, is_plain, unwrap_subsets
 from fastai_dynsample.data.values import as_cell, column
-from fastai_dynsample.loading.collate import is_plain, unwrap_subsets
-from fastai_dynsample.loading.source import borrowed_rng, is_a
+from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/migrations/fingerprints.ipynb #776fe2de
 def _token(item: Any) -> str:
@@ -54,23 +54,27 @@ def fingerprint_of(catalog: Catalog) -> str:
     "A digest of the split and of some names and labels."
     root, n, parts = unwrap_subsets(catalog.dataset)[0], catalog.n, split_parts(catalog)
     some, is_joined = slice(None, None, max(1, n // 256)), is_plain(root, tud.ConcatDataset)
-    if isinstance(catalog.items, pd.DataFrame):
+    if isinstance(catalog.reader.items, pd.DataFrame):
         parts.append(root.targ.to_numpy(np.float32)[some] if is_a(root, "Tabular") else None)
-    elif catalog.items is not None and not is_joined:
-        parts.append(np.array([_token(catalog.items[i]) for i in range(n)[some]]))
+    elif catalog.reader.items is not None and not is_joined:
+        parts.append(np.array([_token(catalog.reader.items[i]) for i in range(n)[some]]))
     elif is_plain(root, tud.TensorDataset):
         with np.errstate(over="ignore"):
             parts += [as_array(t[:: max(1, len(t) // 32)]).astype(np.float16) for t in root.tensors]
     elif (targets := _targets_in_format_1(catalog)) is not None:
         parts.append(np.array([str(value) for value in targets[some]]))
-    if is_a(catalog.dataset, "Datasets") and catalog.vocab and any(is_a(t, "Categorize") for t in label_list(root).fs):
+    if (
+        is_a(catalog.dataset, "Datasets")
+        and catalog.vocab
+        and any(is_a(t, "Categorize") for t in DatasetsReader(root).label_list.fs)
+    ):
         parts.append(np.array(_some_labels(catalog.dataset, range(0, n, max(1, n // 32)))))
     return digest_of(parts)
 
 
 def _some_labels(dataset: Any, idx: Iterable[int]) -> list[str]:
     "A few labels of a `Datasets`, as text. One that the vocab lacks is left for the loader to report."
-    tl, found = label_list(dataset), []
+    tl, found = DatasetsReader(dataset).label_list, []
     with borrowed_rng(), dataset.set_split_idx(1):
         for i in idx:
             with suppress(KeyError, SkipItemException):

@@ -6,16 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/tensors/devices.ipynb #99623a03
-import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastai_dynsample.tensors.walking import bare, mapped, tensors_in
+from fastai_dynsample.tensors.walking import bare, tensors_in
 
 # %% ../../nbs/tensors/devices.ipynb #29267879
 _MOST_BYTES, _LEAST_BYTES = 1 << 26, 1 << 10  # Kept before the device is waited for; and what one copy counts as
@@ -58,71 +56,3 @@ def as_losses(values: Any) -> Tensor:
     device = device_in(values)
     parts = [sent(bare(torch.as_tensor(value)).float(), device) for value in values]
     return torch.stack([part.reshape(()) if part.numel() == 1 else part for part in parts])
-
-# %% ../../nbs/tensors/devices.ipynb #7fd74661
-_WRITES = re.compile(r"[^_].*_|__(set|setitem|i[a-z]{2,8})__")  # The calls that change their first argument
-_PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
-
-
-def _along_the_rows(weights: Tensor, losses: Tensor, is_strict: bool) -> Tensor:
-    "Broadcasting would give each of a column's losses every weight."
-    if weights.ndim != 1 or losses.ndim < 2 or len(weights) < 2 or len(losses) != len(weights):
-        return weights
-    if is_strict and losses.shape[-1] == len(weights):
-        raise ValueError(
-            f"The losses have shape {tuple(losses.shape)}, so either axis could be the batch. Average each sample's "
-            "losses first, or multiply by `weights[:, None]`."
-        )
-    return weights.view(-1, *[1] * (losses.ndim - 1)) if losses.shape[-1] == 1 else weights
-
-
-class RowWeights(Tensor):
-    "Weights that go to the device of what they are combined with, and multiply a column of losses row by row."
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if torch.compiler.is_compiling():
-            return cls._traced(func, types, args, kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
-            others = [t for t in tensors_in((args, kwargs)) if type(t) is not cls and (t.ndim or not t.is_cpu)]
-            if not others or (args and type(args[0]) is cls and _WRITES.fullmatch(func.__name__)):
-                result = func(*args, **kwargs or {})
-                stays = type(result) is Tensor and result.is_cpu and result.ndim and func.__name__ != "__get__"
-                return result.as_subclass(cls) if stays else result
-
-            def plain_weights(weights: Tensor) -> Tensor:
-                weights = weights.as_subclass(Tensor)
-                weights = sent(weights, device_in(others)) if weights.is_cpu else weights
-                return (
-                    _along_the_rows(weights, others[0], cls is FirstWeights) if func.__name__ in _PRODUCTS else weights
-                )
-
-            args, kwargs = mapped((args, kwargs), lambda t: plain_weights(t) if type(t) is cls else t)
-        return func(*args, **kwargs or {})
-
-    @classmethod
-    def _traced(cls, func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        "The same, in the few operations that the compiler can follow."
-        others = [t for t in args if isinstance(t, Tensor) and not isinstance(t, RowWeights)]
-        if not others:
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        with torch._C.DisableTorchFunctionSubclass():
-            ours = [place for place, t in enumerate(args) if isinstance(t, RowWeights)]
-            args = list(args)
-            for place in ours:
-                args[place] = args[place].to(others[0].device)
-                if func.__name__ in _PRODUCTS:
-                    args[place] = _along_the_rows(args[place], others[0], is_strict=False)
-            return func(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return bare(self).clone()
-
-
-class FirstWeights(RowWeights):
-    "Those of a loop's first batch, which refuse square losses. A later batch may be square by chance."

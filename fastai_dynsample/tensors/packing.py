@@ -29,7 +29,8 @@ def pack(value: Any, arrays: dict[str, Array]) -> Any:
     "`value` in a form fit for JSON. Its numeric arrays are added to `arrays`, without a copy, and named in the result."
 
     def stored(array: Array) -> str:
-        arrays[key := f"packed/{len(arrays)}"] = array
+        key = f"packed/{len(arrays)}"
+        arrays[key] = array
         return key
 
     kind, name = type(value), type(value).__name__

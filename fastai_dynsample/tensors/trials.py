@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from fastai_dynsample.loading.source import borrowed_rng
+from fastai_dynsample.tensors.generators import borrowed_rng
 from fastai_dynsample.tensors.walking import bare, mapped, plain
 
 # %% ../../nbs/tensors/trials.ipynb #ca8454af

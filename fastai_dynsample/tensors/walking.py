@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def bare(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _parts(obj: Any) -> Mapping[Any, Any]:
+def parts_of(obj: Any) -> Mapping[Any, Any]:
     "What is directly inside `obj`, by key, place or name."
     if isinstance(obj, Mapping):
         return obj
@@ -33,7 +34,7 @@ def _parts(obj: Any) -> Mapping[Any, Any]:
 
 def rebuilt(obj: Any, change: Callable[[Any], Any]) -> Any:
     "A container like `obj`, with `change` applied to its parts. It is `obj` itself if that changes none."
-    old = _parts(obj)
+    old = parts_of(obj)
     new = {key: change(part) for key, part in old.items()}
     if all(new[key] is part for key, part in old.items()):
         return obj
@@ -47,9 +48,20 @@ def rebuilt(obj: Any, change: Callable[[Any], Any]) -> Any:
     return twin
 
 
+def leaves(obj: Any, kinds: Any) -> list[Any]:
+    "The values of these `kinds` inside `obj`, in the order in which `mapped` visits them."
+    if isinstance(obj, kinds):
+        return [obj]
+    return [leaf for part in parts_of(obj).values() for leaf in leaves(part, kinds)]
+
+
 def tensors_in(obj: Any) -> list[Tensor]:
-    "In the order in which `mapped` visits them."
-    return [obj] if isinstance(obj, Tensor) else [found for part in _parts(obj).values() for found in tensors_in(part)]
+    return leaves(obj, Tensor)
+
+
+def arrays_in(obj: Any) -> list[Any]:
+    "The tensors and NumPy arrays."
+    return leaves(obj, (Tensor, np.ndarray))
 
 
 def mapped(obj: Any, change: Callable[[Tensor], Any]) -> Any:

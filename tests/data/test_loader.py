@@ -10,7 +10,7 @@ from support import POLICIES, Items, N, fit, make_datasets_dls, make_dls, make_l
 from torch.utils import data as tud
 
 from fastai_dynsample import BalanceClasses, IndexedDL, SampleByLoss, TrackSamples
-from fastai_dynsample.loading.source import borrowed_rng, generator_states, set_generator_states
+from fastai_dynsample.tensors.generators import borrowed_rng, generator_states, set_generator_states
 
 DATA = tud.TensorDataset(*tensors())
 

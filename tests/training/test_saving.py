@@ -36,7 +36,7 @@ def saved():
 def test_it_writes_exactly_the_path_and_no_pickle(saved):
     assert list(saved.parent.iterdir()) == [saved]
     with np.load(saved, allow_pickle=False) as archive:
-        assert json.loads(archive["header"].tobytes())["version"] == 2 and archive["0/priority"].shape == (96,)
+        assert json.loads(archive["header"].tobytes())["version"] == 3 and archive["0/priority"].shape == (96,)
 
 
 def test_a_kill_during_a_save_leaves_the_previous_file(saved):
@@ -76,7 +76,7 @@ def save_other(path, policy, **dls):
     (lambda path: torch.save({"a": 1}, path), "not saved sampling state"),
     (flip_a_bit, "damaged"),
     (lambda path: rewrite(path, format="other"), "not saved sampling state"),
-    (lambda path: rewrite(path, version=3), "version 3.*Upgrade"),
+    (lambda path: rewrite(path, version=4), "version 4.*Upgrade"),
     (lambda path: rewrite(path, drop="0/priority"), "damaged"),
     (lambda path: save_other(path, dyn.SkipEasy()), "SkipEasy.*not of.*SampleByLoss"),
     (lambda path: save_other(path, SampleByLoss(), seed=3), "another split"),
@@ -154,7 +154,9 @@ def test_the_version_1_fixture_loads_whole():
     policies, sampler = fixture_sampler(load=True)
     with np.load(FIXTURE) as archive:
         state = sampler.state_dict()
-        assert all(np.array_equal(state[name], archive[name], equal_nan=True) for name in archive if name != "header")
+        for key in set(archive) - {"header"}:
+            name = key.replace("stats/_trend", "stats/recent_margin").replace("stats/_", "stats/")
+            assert np.array_equal(state[name], archive[key], equal_nan=True), key
     assert sampler.stats.epochs == 4 and policies[3].suspects.tolist() == [0, 10, 20, 30, 40, 50]
     assert policies[2].pruned.tolist() == list(range(51, 60)) and sampler.stats.margin[5] == pytest.approx(4.25)
     fixture_epoch(sampler)

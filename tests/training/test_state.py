@@ -228,21 +228,6 @@ def test_a_change_by_hand_after_len_is_not_lost():
     assert [len(list(sampler)) for _ in range(2)] == [6, 24]
 
 
-def test_a_helper_with_a_hooks_name_that_planning_calls_is_refused():
-    class Old(dyn.SamplePolicy):
-        turn = 0
-
-        def update_state(self, ctx):
-            self.turn += 1
-
-        def select(self, ctx):
-            self.update_state(ctx)
-            return np.arange(N) < 16 * self.turn
-
-    with pytest.raises(TypeError, match="would run twice"):
-        fit(Old(), 3)
-
-
 def test_mid_epoch_state_that_does_not_fit_is_refused_by_a_loader_and_restarted_by_a_sampler():
     idx, *_ = next(iter(first := dyn.PlanLoader(DATA, 8)))
     first.update(idx)

@@ -26,15 +26,14 @@ from fastai_dynsample.adapters.learner.scale import LearnerScale, loss_identity,
 from fastai_dynsample.adapters.learner.weighing import Weigher, check_shift_trains
 from fastai_dynsample.core.checks import callers
 from fastai_dynsample.core.plan import Plan, Rows
-from fastai_dynsample.data.catalog import OTHER_LABELS
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.binding import refuse_repeats
 from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in, wish_for_losses
 from fastai_dynsample.engine.record import record_of
 from fastai_dynsample.engine.run import PlannedEpoch, Run
 from fastai_dynsample.engine.snapshot import stand_in
 from fastai_dynsample.engine.team import Team
-from fastai_dynsample.loading.feeds import Bookmark
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.tasks import logits_in
@@ -288,8 +287,7 @@ class LearnerAdapter:
     def _report(self, rows: Rows, shifted: bool) -> BatchResult:
         if first := not self.run.has_recorded:
             check_order(self.loaded_target, self.learn)
-            if self.data.catalog.belies_labels(rows.idx, self.loaded_target):
-                raise ValueError(OTHER_LABELS)
+            self.data.catalog.check_labels(rows.idx, self.loaded_target)
         report = self.reporter.report(len(rows.idx), first, shifted)
         return replace(report, target=self.loaded_target) if first and len(self.learn.yb) == 1 else report
 

@@ -9,7 +9,7 @@ __all__ = []
 from pathlib import Path
 from typing import Any
 
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 
 # %% ../../../nbs/adapters/learner/column.ipynb #ac4697d7
 _NAME = "samples"

@@ -18,10 +18,12 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, deal_like_fastai
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.hooks import Effect, Policy, first_that
 from fastai_dynsample.engine.ranks import Ranks
-from fastai_dynsample.loading.indexed import Feed, IndexedDL, unwrap
-from fastai_dynsample.loading.source import is_a, read_loader
+from fastai_dynsample.loading.feed import Feed
+from fastai_dynsample.loading.indexed import IndexedDL, unwrap
+from fastai_dynsample.loading.source import read_loader
 
 # %% ../../../nbs/adapters/learner/loaders.ipynb #0b2c4c63
 class View:

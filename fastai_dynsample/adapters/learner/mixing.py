@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import bare
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.learner.examination import Examination, gates_of
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.loading.collate import is_reordering
-from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.measure.graphs import Paths
 from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.tasks import logits_in

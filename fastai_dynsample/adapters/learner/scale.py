@@ -18,7 +18,7 @@ from fastai_dynsample.adapters.learner.reporter import real_loss
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.measure.divisors import Divisor, TwoDivisors, divisor_of
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.pulls import with_pulls

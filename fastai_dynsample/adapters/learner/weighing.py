@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastai_dynsample.adapters.learner.examination import Examination
 from fastai_dynsample.core.checks import Array, warn
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.measure.graphs import Edge, Paths, edges_below, entrance, parameters_below, seem_to_hold_rows
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import Axes, mapped, tensors_in

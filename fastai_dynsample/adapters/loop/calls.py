@@ -23,13 +23,13 @@ from fastai_dynsample.adapters.loop.lightning_guard import LengthGuard, callers_
 from fastai_dynsample.adapters.loop.loss_probe import LossProbe
 from fastai_dynsample.adapters.loop.passes import Pass, Passes
 from fastai_dynsample.adapters.loop.prefetch import Prefetch
+from fastai_dynsample.adapters.loop.row_weights import FirstWeights, RowWeights
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, function, warn, whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.data.catalog import OTHER_LABELS, Catalog
-from fastai_dynsample.data.targets import last_parts
+from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.engine.binding import checked_policies
 from fastai_dynsample.engine.hooks import NoPolicy, Policy, measures_rows, wish_for_losses
 from fastai_dynsample.engine.progress import go_on_from, load_run, progress_of, save_run
@@ -38,7 +38,7 @@ from fastai_dynsample.engine.record import SharedState, record_of
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.measure.recorder import BatchResult
-from fastai_dynsample.tensors.devices import FirstWeights, RowWeights, as_losses, sent
+from fastai_dynsample.tensors.devices import as_losses, sent
 from fastai_dynsample.tensors.walking import bare, take_rows
 
 # %% ../../../nbs/adapters/loop/calls.ipynb #34a17f6a
@@ -322,14 +322,11 @@ class PlainLoop:
         if is_open and current.updates == len(current) and passes.trained is None:  # Else the trainer ends it
             passes.end(current, len(current))
 
-    def _checked(self, report: BatchResult, rows: Rows, losses: Any) -> BatchResult:
-        "The loop may change its targets, as for pseudo-labels, so only the dataset's items can belie its labels."
-        catalog = self._run.team.catalog
-        is_in_doubt = not self._run.has_recorded and catalog.belies_labels(rows.idx, report.target)
-        if is_in_doubt and catalog.belies_labels(rows.idx, last_parts(catalog.dataset, rows.idx, report.target)):
-            raise ValueError(OTHER_LABELS)
-        self._probe.read(losses, report, rows.idx)
-        return report
+    def _checked(self, result: BatchResult, rows: Rows, losses: Any) -> BatchResult:
+        if not self._run.has_recorded:
+            self._run.team.catalog.check_labels(rows.idx, result.target, may_be_changed=True)
+        self._probe.read(losses, result, rows.idx)
+        return result
 
     def _checked_losses(self, losses: Any, bs: int, pred: Any) -> Tensor | None:
         if self._run.measuring and pred is None:

@@ -24,8 +24,8 @@ from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.engine.ranks import Ranks
-from fastai_dynsample.loading.feeds import Bookmark
-from fastai_dynsample.loading.indexed import Feed
+from fastai_dynsample.loading.bookmark import Bookmark
+from fastai_dynsample.loading.feed import Feed
 from fastai_dynsample.loading.source import check_map_style
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import rebuilt

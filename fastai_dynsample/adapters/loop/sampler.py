@@ -22,8 +22,9 @@ from fastai_dynsample.adapters.loop.prefetch import prefetch_of
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, whole
 from fastai_dynsample.core.plan import Rows
-from fastai_dynsample.loading.collate import WholeBatches, is_plain
+from fastai_dynsample.data.introspect import is_plain
 from fastai_dynsample.loading.source import check_map_style
+from fastai_dynsample.loading.whole_batches import WholeBatches
 
 # %% ../../../nbs/adapters/loop/sampler.ipynb #c7701c5a
 def _with_idx(idx: int, item: Any) -> tuple[Any, ...]:

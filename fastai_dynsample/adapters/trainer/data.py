@@ -17,11 +17,14 @@ from torch.utils import data as tud
 
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.plan import Plan, Rows, deal_like_accelerate
+from fastai_dynsample.data.aligning import values_for
 from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.targets import Targets
-from fastai_dynsample.loading.feeds import Bookmark
-from fastai_dynsample.loading.indexed import Feed
-from fastai_dynsample.loading.source import borrowed_rng, is_a
+from fastai_dynsample.data.introspect import is_a
+from fastai_dynsample.data.kinds import HuggingFaceReader
+from fastai_dynsample.data.reader import Targets
+from fastai_dynsample.loading.bookmark import Bookmark
+from fastai_dynsample.loading.feed import Feed
+from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../../nbs/adapters/trainer/data.ipynb #0254bcc8
 _LABEL_KEYS = "label", "labels", "label_ids"  # Those that the Trainer's collators take for labels
@@ -30,11 +33,15 @@ _LABEL_KEYS = "label", "labels", "label_ids"  # Those that the Trainer's collato
 class TrainerCatalog(Catalog):
     "Samples whose labels are under one of the Trainer's keys."
 
+    @property
+    def _is_arrow(self) -> bool:
+        return isinstance(self.reader.root, HuggingFaceReader)
+
     @cached_property
     def _first(self) -> Any:
         "The first sample. That of a Hugging Face dataset is read as it is stored."
         with borrowed_rng():
-            return self._root.with_format("arrow")[:1].to_pylist()[0] if self.column_names else self.dataset[0]
+            return (self.reader.stored_inputs(np.zeros(1, np.int64)) or [])[0] if self._is_arrow else self.dataset[0]
 
     @cached_property
     def _key(self) -> str | None:
@@ -49,20 +56,20 @@ class TrainerCatalog(Catalog):
 
     def _read(self) -> Targets:
         with borrowed_rng():
-            values = self.values("labels", self._key)
+            values = values_for(self, "labels", self._key)
         return Targets(values, self.vocab if values.dtype.kind in "iu" else None, claimed=True)
 
     @cached_property
     def vocab(self) -> list[Any] | None:
-        if not self.column_names or self._key is None:
+        if not self._is_arrow or self._key is None:
             return super().vocab
-        feature = self._root.features[self._key]
+        feature = self.reader.root.dataset.features[self._key]
         names: list[Any] | None = getattr(getattr(feature, "feature", feature), "names", None)
         return names
 
     @cached_property
     def stored(self) -> Targets | None:
-        if not self.column_names:
+        if not self._is_arrow:
             return super().stored
         return self._read() if self._key and self._is_one_a_sample else None
 

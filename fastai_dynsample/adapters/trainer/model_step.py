@@ -29,7 +29,6 @@ from fastai_dynsample.adapters.trainer.recipes import (
 )
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.plan import Plan, Rows
-from fastai_dynsample.data.catalog import OTHER_LABELS
 from fastai_dynsample.engine.hooks import wish_for_losses
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.measure.divisors import Divisor
@@ -276,8 +275,8 @@ class ModelStep:
         if batch.weights is not None and not self.has_checked_gates and _tells(loss):
             self._check_gates(batch, loss)
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
-        if not self.run.has_recorded and self.run.team.catalog.belies_labels(idx, labels):
-            raise ValueError(OTHER_LABELS)
+        if not self.run.has_recorded:
+            self.run.team.catalog.check_labels(idx, labels)
         if self.run.shifter.is_needed and not self.knows_pulls and _tells(loss):
             self._read_graph(batch, loss)
         known = self.given or self.trained.recipe

@@ -18,7 +18,7 @@ from fastai_dynsample.adapters.learner.checkpoint.fit import ResumableFit, Savin
 from fastai_dynsample.adapters.learner.reporter import unmix_loss
 from fastai_dynsample.core.checks import Array, choice, whole
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.loading.feeds import Bookmark
+from fastai_dynsample.loading.bookmark import Bookmark
 
 # %% ../../../../nbs/adapters/learner/checkpoint/callback.ipynb #8f943cab
 class Checkpoint(Resumer):

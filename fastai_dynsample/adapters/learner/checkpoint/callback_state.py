@@ -16,7 +16,7 @@ from torch import nn
 
 from fastai_dynsample.adapters.learner.checkpoint.describing import attributes_of, own_methods
 from fastai_dynsample.adapters.learner.checkpoint.experiment import changes_training
-from fastai_dynsample.loading.source import is_a
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.tensors.packing import checksum
 
 # %% ../../../../nbs/adapters/learner/checkpoint/callback_state.ipynb #af97140a

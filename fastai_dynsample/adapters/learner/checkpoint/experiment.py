@@ -24,9 +24,9 @@ from fastai_dynsample.adapters.learner.checkpoint.describing import (
     own_methods,
 )
 from fastai_dynsample.adapters.learner.reporter import real_loss
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.loading.indexed import unwrap
-from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.measure.unreduced import unwrapped
 
 # %% ../../../../nbs/adapters/learner/checkpoint/experiment.ipynb #da120064

@@ -38,12 +38,12 @@ from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_sha
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.files import check_writable
 from fastai_dynsample.engine.progress import load_run, save_run
 from fastai_dynsample.engine.ranks import require_equal
-from fastai_dynsample.loading.feeds import Bookmark
+from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.loading.indexed import IndexedDL
-from fastai_dynsample.loading.source import is_a
 from fastai_dynsample.tensors.packing import checksum
 from fastai_dynsample.tensors.walking import tensors_in
 

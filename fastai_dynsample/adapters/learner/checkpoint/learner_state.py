@@ -20,8 +20,9 @@ from fastai_dynsample.adapters.learner.checkpoint.callback_state import Callback
 from fastai_dynsample.adapters.learner.checkpoint.describing import layer_name
 from fastai_dynsample.adapters.learner.reporter import real_loss
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.loading.indexed import unwrap
-from fastai_dynsample.loading.source import generator_states, is_a, set_generator_states
+from fastai_dynsample.tensors.generators import generator_states, set_generator_states
 from fastai_dynsample.tensors.packing import checksum
 from fastai_dynsample.tensors.walking import tensors_in
 
