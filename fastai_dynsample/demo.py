@@ -79,7 +79,8 @@ def _wrong_labels() -> None:
     accuracy: list[dict[str, float]] = [{} for _ in _SEEDS]
     for i, seed in enumerate(_SEEDS):
         for epochs in 10, 20:
-            model = task.fit(seed, epochs, [track := TrackSamples()])  # The model is that of a plain fit
+            track = TrackSamples()
+            model = task.fit(seed, epochs, [track])  # The model is that of a plain fit
             by_loss = F.cross_entropy(model(task.x), task.y, reduction="none").argsort(descending=True).numpy()
             for method, ranking in ("The highest losses", by_loss), ("label_issues", label_issues(track).index):
                 found[i][f"{method}, after {epochs} epochs"] = 100 * wrong[ranking[:count]].mean()

@@ -65,7 +65,8 @@ def _refuse_flags(trainer: Any, module: Any) -> None:
 
 
 def _checked_loader(trainer: Any, epochs: int | None) -> PlanLoader:
-    if not isinstance(loader := trainer.train_dataloader, PlanLoader):
+    loader = trainer.train_dataloader
+    if not isinstance(loader, PlanLoader):
         raise TypeError(
             f"Sampling needs one PlanLoader as the training loader, got a {type(loader).__name__}. Make it with "
             "`PlanLoader(dataset, bs, policies)`, in place of the DataLoader."
@@ -222,7 +223,8 @@ class Sampling(Callback):
     def _begin(self, trainer: Any, resumes: bool) -> None:
         passes = self._passes
         passes.announce(trainer.current_epoch, resumes)
-        assert (plan := passes.run.plan) is not None
+        plan = passes.run.plan
+        assert plan is not None
         self._length, self._bar_is_unset = _limited(trainer, plan.steps), resumes
         self._goes_on = bool(plan.steps) or passes.run.outlasts_empty_epoch()
         passes.begin_announced()
@@ -232,8 +234,8 @@ class Sampling(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._group = trainer.accumulate_grad_batches
-        if self._bar_is_unset and (bar := trainer.progress_bar_callback) is not None:
-            bar.on_train_epoch_start(trainer, pl_module)
+        if self._bar_is_unset and trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_epoch_start(trainer, pl_module)
         if self._has_resumed:
             _recount_logged_steps(trainer)
         self._bar_is_unset = self._has_resumed = False
@@ -268,14 +270,15 @@ class Sampling(Callback):
             self._end()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if is_cut := bool(self._passes.trained):
+        is_cut = bool(self._passes.trained)
+        if is_cut:
             self._saved = self.state_dict()
         self._end()
         by_steps = trainer.global_step == trainer.max_steps
         by_epochs = trainer.current_epoch == trainer.max_epochs and not is_cut
         has_schedule = any(config.interval == "step" for config in trainer.lr_scheduler_configs)
         if has_schedule and by_steps != by_epochs and by_steps != self._by_steps:
-            ended, followed = ("max_steps", "max_epochs")[:: 1 if by_steps else -1]
+            ended, followed = ("max_steps", "max_epochs") if by_steps else ("max_epochs", "max_steps")
             warn(
                 f"`{ended}` ended the fit, but the learning rate followed `{followed}`, so its schedule did not reach "
                 "the end. When epochs change in length, set only one of the two."
@@ -328,7 +331,8 @@ class Sampling(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._is_fitting:
             return
-        if not (saved := checkpoint["callbacks"].get(self.state_key)):
+        saved = checkpoint["callbacks"].get(self.state_key)
+        if not saved:
             raise ValueError(
                 "The checkpoint holds no sampling state, since its fit had no Sampling callback. To begin a new fit "
                 "from its weights, use `load_from_checkpoint` and leave out `ckpt_path`."

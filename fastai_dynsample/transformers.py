@@ -45,7 +45,6 @@ except ModuleNotFoundError as error:
 # %% ../nbs/transformers.ipynb #67d90c6b
 _STATE_FILE = "sampling.npz"  # In each checkpoint's folder
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-_TAKES = {"regression": "values", "single_label_classification": "softmax", "multi_label_classification": "sigmoid"}
 
 
 def _refuse_flags(trainer: Any, ranks: Ranks) -> None:
@@ -66,9 +65,7 @@ def _loss_facts(trainer: Any) -> LossFacts:
     "What the model's config says of the loss, unless the user computes that."
     if trainer.compute_loss_func is not None or type(trainer).compute_loss is not Trainer.compute_loss:
         return LossFacts()
-    config = getattr(trainer.model, "config", None)
-    problem = getattr(config, "problem_type", None) or ("regression" if getattr(config, "num_labels", 0) == 1 else "")
-    return LossFacts(_TAKES.get(problem), smoothing=trainer.args.label_smoothing_factor)
+    return LossFacts.of_config(getattr(trainer.model, "config", None), trainer.args.label_smoothing_factor)
 
 
 class _Paced:
@@ -107,10 +104,8 @@ class _Fit(TrainerCallback):
         autocast = _HALVES.get(trainer.accelerator.mixed_precision)
         self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), data.feed.load)
         self.args, self.forecast = args, Forecast(run.team)
-        self.batches, self.length = (
-            RestOfEpoch(loader.dataset, 0),
-            0,
-        )  # Of the epoch under way: what is left, and its whole
+        self.batches = RestOfEpoch(loader.dataset, 0)  # What is left of the epoch under way
+        self.length = 0  # All its batches
         self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
         self.samples = 0
 
@@ -168,7 +163,8 @@ class SamplingTrainer(Trainer):
         self.policies = checked_policies(policies)
         self._fit: _Fit | None = None
         self._has_trained = False
-        if (dataset := args[3] if len(args) > 3 else kwargs.get("train_dataset")) is not None:
+        dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")
+        if dataset is not None:
             check_map_style(dataset)
         super().__init__(*args, **kwargs)
 
@@ -201,7 +197,8 @@ class SamplingTrainer(Trainer):
                 "With `model_init` or in `hyperparameter_search`, each new model would inherit the last one's sampling "
                 "state. Make a new SamplingTrainer, with new policies, for each model."
             )
-        assert (fit := self._fit) is not None
+        fit = self._fit
+        assert fit is not None
         if self.args.max_steps > 0:
             epochs = -(-max_steps // usual)
         else:
@@ -209,7 +206,8 @@ class SamplingTrainer(Trainer):
         super()._init_training_state(max_steps, usual, epochs, checkpoint, trial)
         if checkpoint is None:
             return 0, 0
-        if not (path := Path(checkpoint) / _STATE_FILE).exists():
+        path = Path(checkpoint) / _STATE_FILE
+        if not path.exists():
             raise FileNotFoundError(
                 f"{checkpoint} holds no sampling state: the stock Trainer wrote it, or `save_only_model` was set. To "
                 "begin a new fit from its weights, use `from_pretrained` and leave out `resume_from_checkpoint`."
@@ -220,7 +218,8 @@ class SamplingTrainer(Trainer):
     # Epochs
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
-        assert (fit := self._fit) is not None
+        fit = self._fit
+        assert fit is not None
         run, fit.run.number, scheduler = fit.run, epoch, self.lr_scheduler
         plan = run.plan_together() or fit.data.own_order(epoch)
         goes_on = bool(plan.steps) or run.outlasts_empty_epoch()
@@ -247,7 +246,8 @@ class SamplingTrainer(Trainer):
 
     def _train_on(self, plan: Plan, epoch: int, arguments: dict[str, Any]) -> None:
         "To the stock loop, the batches that are left are a whole epoch."
-        assert (fit := self._fit) is not None
+        fit = self._fit
+        assert fit is not None
         left = plan.steps - fit.run.step
         with closing(fit.data.batches(plan, fit.run.ranks.rank, fit.run.step)) as source:
             fit.batches = RestOfEpoch(fit.batches.dataset, left, source)
@@ -259,7 +259,8 @@ class SamplingTrainer(Trainer):
             self.lr_scheduler.step()
         self.state.epoch, self.control.should_training_stop = epoch + 1.0, not goes_on
         self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
-        if not goes_on and (step := self.state.global_step):  # The Trainer evaluates and saves a fit's last step
+        step = self.state.global_step
+        if not goes_on and step:  # The Trainer evaluates and saves a fit's last step
             args, control = self.args, self.control
             control.should_log, evaluates = False, args.eval_strategy == "steps" and args.eval_delay <= step
             control.should_evaluate = evaluates and step % self.state.eval_steps > 0
@@ -272,7 +273,8 @@ class SamplingTrainer(Trainer):
         self.state.max_steps = updates
         for callback in self.callback_handler.callbacks:
             for name in "training_bar", "training_tracker":
-                if (bar := getattr(callback, name, None)) is not None:
+                bar = getattr(callback, name, None)
+                if bar is not None:
                     bar.total = updates
 
     # Steps
@@ -285,7 +287,8 @@ class SamplingTrainer(Trainer):
             self.current_gradient_accumulation_steps = group = self.args.gradient_accumulation_steps
             items = None if items is None else self._own_items(inputs) * group
         # Set on the instance, so that it also wraps the `compute_loss` of a subclass
-        self.__dict__["compute_loss"] = partial(self._sampled_loss, compute := self.compute_loss, rows)
+        compute = self.compute_loss
+        self.__dict__["compute_loss"] = partial(self._sampled_loss, compute, rows)
         try:
             return super().training_step(model, inputs, items)
         finally:

@@ -45,7 +45,8 @@ class SampleTransform(Transform):
 
     @staticmethod
     def _batch() -> tuple[Array, SampleStats]:
-        if (batch := training_batch.get()) is None:
+        batch = training_batch.get()
+        if batch is None:
             raise AttributeError("`idx` and `stats` exist only while a training batch passes through.")
         return batch
 

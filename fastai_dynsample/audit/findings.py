@@ -40,6 +40,13 @@ def tag_sets(dataset: Described, labels: Any) -> list[tuple[Any, ...]]:
     return [tuple(tag for tag, value in zip(names, row) if value > 0.5) for row in labels]
 
 
+def _with_change(own: tuple[Any, ...], tag: Any, how: str | None) -> tuple[Any, ...]:
+    if how is None:
+        return own
+    kept = tuple(other for other in own if other != tag)
+    return (*kept, tag) if how == "add" else kept
+
+
 def _of_tags(store: Store, labels: Any) -> Findings:
     part, has_it, sets, names = store.read("part"), store.read("given") == 1, None, None
     if store.dataset is not None:
@@ -51,10 +58,7 @@ def _of_tags(store: Store, labels: Any) -> Findings:
     score, issues = judge_doubts(store, store.read("doubt"), counts)
     tags, doubted = class_names(np.where(score > 0, part, -1), names), score > 0
     change = np.where(doubted, np.where(has_it, "remove", "add"), np.array(None))
-    suggested = sets and [
-        own if how is None else (*(other for other in own if other != tag), *[tag][: how == "add"])
-        for own, tag, how in zip(sets, tags.tolist(), change)
-    ]
+    suggested = sets and list(map(_with_change, sets, tags.tolist(), change))
     return {"label": sets, "suggested": suggested, "score": score, "is_issue": issues, "tag": tags, "change": change}
 
 

@@ -40,7 +40,8 @@ def _first_difference(issues: pd.DataFrame, catalog: Catalog) -> tuple[int, str]
     for matched, (idx, cell) in enumerate(issues["item"].items()):
         if not alike(items[idx], cell, 0):
             return matched, f"idx {idx} has the item {str(cell)!r}, where the data has {str(items[idx])!r}"
-    if {"target", "position"} & set(issues.columns) or (labels := catalog.stored_labels()) is None:
+    labels = None if {"target", "position"} & set(issues.columns) else catalog.stored_labels()
+    if labels is None:
         return None
     for matched, (idx, cell) in enumerate(issues["label"].dropna().items(), len(issues)):
         if not any(alike(form, cell) for form in _shown_as(catalog, labels[idx])):
@@ -88,7 +89,8 @@ def _suggestion(value: Any, like: Any, vocab: list[Any] | None, idx: int) -> Any
         )
     if vocab is None:
         with suppress(TypeError, ValueError):
-            if math.isfinite(number := float(str(value))):  # By way of text, a float32 gains no false digits
+            number = float(str(value))
+            if math.isfinite(number):  # By way of text, a float32 gains no false digits
                 return int(number) if isinstance(like, int | np.integer) and number.is_integer() else number
         raise ValueError(f"The suggestion for idx {idx} must be a number, got {value!r}.")
     if not isinstance(like, tuple):
@@ -103,7 +105,8 @@ def _apply(frame: pd.DataFrame, places: Array, accepted: pd.DataFrame, own: pd.D
     if "position" in accepted.columns:
         raise ValueError("The audit of masks and token labels is only a ranking. Drop rows, or correct them yourself.")
     columns, labels = LabelColumns.find(own, catalog), catalog.stored_labels()
-    if absent := [name for name in columns.names if name not in frame.columns]:
+    absent = [name for name in columns.names if name not in frame.columns]
+    if absent:
         raise ValueError(f"`df` has no column {absent[0]!r}, which is where the labels are.")
     cells = {name: frame[name].tolist() for name in columns.names}
     vocab, is_vector = catalog.vocab, catalog.vocab is None and isinstance(labels[0], tuple)
@@ -145,7 +148,8 @@ def fix_labels(
         raise TypeError(f"`dls` must be a `DataLoaders` or one loader, got a {type(dls).__name__}.")
     datasets, issues = [dl.dataset for dl in loaders], by_idx(issues)
     accept, drop = chosen("accept", accept, issues), chosen("drop", drop, issues)
-    if len(both := np.intersect1d(accept, drop)):
+    both = np.intersect1d(accept, drop)
+    if len(both):
         raise ValueError(f"idx {both[0]} is in both `accept` and `drop`. Put it in one.")
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]
     at = _audited_split(issues, catalogs) if len(issues) else 0

@@ -51,7 +51,8 @@ def _chosen_loader(learn: Any, ds_idx: Any, dl: Any) -> Any:
         raise ValueError("Give `ds_idx` or `dl`, not both.")
     if dl is not None:
         return dl
-    if (at := whole("ds_idx", 1 if ds_idx is None else ds_idx, 0)) >= len(learn.dls.loaders):
+    at = whole("ds_idx", 1 if ds_idx is None else ds_idx, 0)
+    if at >= len(learn.dls.loaders):
         raise ValueError(f"`ds_idx` is {at}, but the Learner has only {len(learn.dls.loaders)} loader(s).")
     return learn.dls[at]
 
@@ -67,7 +68,8 @@ def label_issues(
         stats = predicted_stats(stats, _chosen_loader(stats, ds_idx, dl))
     elif ds_idx is not None or dl is not None:
         raise TypeError("To audit `ds_idx` or `dl`, pass the Learner first, as in `label_issues(learn, ds_idx=1)`.")
-    if not can_audit(stats := stats_of(stats, "label_issues")):
+    stats = stats_of(stats, "label_issues")
+    if not can_audit(stats):
         why = store_of(stats).unscored or f"no outputs were measured. {_HOW_TO_MEASURE}"
         raise ValueError(f"These labels cannot be audited: {why}")
     table = pd.DataFrame(findings(stats), index=pd.RangeIndex(stats.n, name="idx"))

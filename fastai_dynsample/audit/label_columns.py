@@ -35,7 +35,8 @@ def alike(a: Any, b: Any, tolerance: float = 1e-6) -> bool:
 
 
 def join_tags(tags: Sequence[Any], delimiter: str) -> str:
-    if clash := [tag for tag in tags if delimiter in str(tag)]:
+    clash = [tag for tag in tags if delimiter in str(tag)]
+    if clash:
         raise ValueError(
             f"The tag {clash[0]!r} holds {delimiter!r}, which is what separates tags in the table. Rename that tag."
         )
@@ -60,12 +61,10 @@ class LabelColumns:
         is_tags = vocab is not None and isinstance(labels[0], tuple)
         delimiters = [given] if given else [None, *DELIMITERS] if is_tags else [None]
         names = names if isinstance(catalog.reader.items, pd.DataFrame) else ["label"]
-        found = [
-            fits[0]
-            for choice in ([names] if names else [[name] for name in frame.columns])
-            if set(choice) <= set(frame.columns)
-            and (fits := [way for d in delimiters if (way := cls(choice, vocab, d)).holds(frame, labels)])
-        ]
+        found: list[LabelColumns] = []
+        for choice in [names] if names else [[name] for name in frame.columns]:
+            ways = [cls(choice, vocab, delimiter) for delimiter in delimiters if set(choice) <= set(frame.columns)]
+            found += [way for way in ways if way.holds(frame, labels)][:1]
         if len(found) != 1:
             problem = f"The columns {[way.names[0] for way in found]} all hold" if found else "No column holds"
             raise ValueError(

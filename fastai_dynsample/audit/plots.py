@@ -105,7 +105,8 @@ def plot_sampling(
     names = list(dict.fromkeys(name for _, counts in history for name in counts))
     totals = np.array([total for total, _ in history])
     counts = np.array([[by_class.get(name, 0) for name in names] for _, by_class in history]).reshape(len(totals), -1)
-    if (rest := totals - counts.sum(1)).any():
+    rest = totals - counts.sum(1)
+    if rest.any():
         counts, names = np.column_stack([counts, rest]), [*names, "unknown"]
     ax = _axes(ax, figsize, (6.5, 3.5))
     _stacked_bars(ax, 100 * counts / np.maximum(totals, 1)[:, None] if shares else counts, names)

@@ -17,7 +17,7 @@ from fastcore.imports import noop
 
 from fastai_dynsample.adapters.learner.examination import Examination
 from fastai_dynsample.adapters.learner.loaders import TrainingData, View
-from fastai_dynsample.adapters.learner.reporter import BatchReporter, real_loss
+from fastai_dynsample.adapters.learner.reporter import BatchReporter
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.extremes import tame_scores
 from fastai_dynsample.core.stats import SampleStats, record_visits, store_of
@@ -56,7 +56,7 @@ class _ScoreRows(Callback):
     def after_pred(self) -> None:
         if self.first_step is None:
             load, idx = self.loaded.feed.load, self.rows.idx
-            self.first_step = Examination(self.learn, real_loss(self.learn)[0], idx, load, self.order)
+            self.first_step = Examination(self.learn, idx, load, self.order)
 
     def after_loss(self) -> None:
         recorder, is_first = self.row_recorder, self.row_recorder.scorer is None
@@ -94,7 +94,8 @@ def predicted_stats(learn: Any, dl: Any) -> SampleStats:
     with _keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
         view = _Unread(loaded.dl, scoring.batches, scoring.plan.steps)
         learn.get_preds(dl=view, cbs=scoring, reorder=False, act=noop, with_preds=False, with_targs=False)
-    tame_scores(visits := visits_in(scoring.row_recorder.ledger.read()))
+    visits = visits_in(scoring.row_recorder.ledger.read())
+    tame_scores(visits)
     record_visits(stats, visits)
     store_of(stats).dataset, store_of(stats).is_predicted = loaded.catalog, True
     return stats

@@ -29,7 +29,8 @@ def by_idx(issues: Any) -> pd.DataFrame:
             "the columns that `label_issues` gave. If a spreadsheet saved the file, check `sep` in `read_csv`."
         )
     idx = pd.to_numeric(issues.index, errors="coerce")
-    if (bad := idx.isna() | (idx % 1 != 0) | (idx < 0) | idx.duplicated()).any():
+    bad = idx.isna() | (idx % 1 != 0) | (idx < 0) | idx.duplicated()
+    if bad.any():
         raise ValueError(f"Each `idx` of `issues` must be a whole number that occurs once, got {issues.index[bad][0]}.")
     return issues.set_axis(idx.astype(np.int64))
 
@@ -91,10 +92,12 @@ def chosen(name: str, value: Any, issues: pd.DataFrame) -> Array:
         )
     # `as_array` would sort a Series by `idx`, and its marks would no longer line up with its index.
     given = value.to_numpy() if isinstance(value, pd.Series) else as_array(value).reshape(-1)
-    if (marked := _marked(name, value, given)) is not None:
+    marked = _marked(name, value, given)
+    if marked is not None:
         given = marked
     idx = pd.to_numeric(pd.Series(given, dtype=object), errors="coerce")
-    if not (known := idx.isin(issues.index).to_numpy()).all():
+    known = idx.isin(issues.index).to_numpy()
+    if not known.all():
         raise ValueError(
             f"`{name}` holds {given[~known].tolist()[0]!r}, which is not an `idx` of `issues`. Use the table's index, "
             "not its `item` column."

@@ -44,7 +44,8 @@ def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
 def _notes(stats: SampleStats, idx: Array) -> pd.DataFrame:
     "What is known of each sample, to show beside it."
     table = label_issues(stats) if can_audit(stats) else stats.to_df()
-    if "file" not in table and isinstance(item := table["item"].iloc[0], str | PurePath) and os.path.isfile(item):
+    item = table["item"].iloc[0]
+    if "file" not in table and isinstance(item, str | PurePath) and os.path.isfile(item):
         table["file"] = table["item"]
     notes = table.loc[idx, table.columns.intersection(["file", "label", "suggested", "target"])]
     return notes.assign(loss=stats.loss[idx]).dropna(axis=1, how="all")

@@ -61,7 +61,8 @@ def source_rows(catalogs: list[Catalog], at: int, folder: Any) -> tuple[pd.DataF
     rows = _source_positions([catalog for _, catalog in used], frame)
     rows, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
     has_keys = isinstance(catalogs[at].reader.items, pd.DataFrame)
-    if has_keys and (absent := rows[-1] + 1 - len(rows)):
+    absent = rows[-1] + 1 - len(rows)
+    if has_keys and absent:
         raise ValueError(
             f"At least {absent} rows of your DataFrame are in none of these loaders, so the result would lack them. "
             "Pass the DataFrame as `df=`."
@@ -105,7 +106,8 @@ def places_in(df: Any, own: pd.DataFrame, catalog: Catalog, idx: Array) -> Array
                 "make the loaders."
             )
         places = theirs.get_indexer(keys)
-    if len(absent := idx[places[idx] < 0]):
+    absent = idx[places[idx] < 0]
+    if len(absent):
         raise ValueError(
             f"`df` has no row {keys[absent].tolist()[0]!r}. Pass the DataFrame that the loaders were made from, with "
             "its index, and leave out rows that you have dropped."

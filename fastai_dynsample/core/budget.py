@@ -27,14 +27,15 @@ def relative_losses(losses: Array, weights: Array | None, shuffled: bool, gains:
     `weights` undo the draw. `gains` are other factors on the gradients, so their squares count as loss.
     """
     losses = losses * np.float32(0.5) - min(losses.min() / 2, np.float32(0))  # Some losses can be negative
-    if (high := np.quantile(_some(losses), 0.99, method="lower") or losses.max()) == 0:
+    high = np.quantile(_some(losses), 0.99, method="lower") or losses.max()
+    if high == 0:
         losses, high = np.ones_like(losses), np.float32(1)
     with np.errstate(over="ignore"):
         losses = np.minimum(losses / high, _MOST)
     for part in np.array_split(losses, np.clip(len(losses) // _LEAST_PART, 1, _PARTS) if shuffled else 1):
         part /= max(part.mean(), np.float32(1e-20))
-    if gains is not None and (top := gains.max()) > 0:
-        losses *= np.square(gains / top)
+    if gains is not None and gains.max() > 0:
+        losses *= np.square(gains / gains.max())
     losses /= max(np.average(losses, weights=weights).astype(np.float32), np.float32(1e-20))
     return np.asarray(np.minimum(losses, _MOST, out=losses))
 
@@ -47,7 +48,8 @@ _LEAST_PAIRS = 16
 def foresight(before: Array, now: Array) -> float | None:
     "How well the smoothed losses `before` foretold those `now`, from 0 to 1. None if that cannot be told."
     before, now = np.sqrt(_some(before)), np.sqrt(_some(now))
-    before, now = before[known := ~np.isnan(before)], now[known]
+    known = ~np.isnan(before)
+    before, now = before[known], now[known]
     if len(now) < _LEAST_PAIRS or not (np.ptp(before) and np.ptp(now)):
         return None
     return float(np.interp(np.corrcoef(before, now)[0, 1], _CORRELATIONS, (0, 1)))

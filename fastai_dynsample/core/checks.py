@@ -36,10 +36,9 @@ def number(name: str, value: object, low: float, high: float = math.inf, *, abov
     "`value` as a finite float from `low` (or `above` it) to `high`."
     result = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(result) and low <= result <= high) or (above and result == low):
-        bounds = f"{'above' if above else 'of at least'} {low:g}" + (
-            f" and at most {high:g}" if high < math.inf else ""
-        )
-        raise ValueError(f"`{name}` must be a number {bounds}, got {value!r}.")
+        lower = f"above {low:g}" if above else f"of at least {low:g}"
+        upper = f" and at most {high:g}" if high < math.inf else ""
+        raise ValueError(f"`{name}` must be a number {lower}{upper}, got {value!r}.")
     return result
 
 
@@ -77,9 +76,11 @@ def some(names: Sequence[Any], most: int = 12) -> str:
 def for_classes(name: str, given: dict[Any, float], classes: Sequence[Any], others: Sequence[Any] = ()) -> Array:
     "The number that `given` has for each of `classes`. It may also name `others`, and give 0 to anything."
     known = {*classes, *others}
-    if unknown := [key for key, amount in given.items() if amount and key not in known]:
+    unknown = [key for key, amount in given.items() if amount and key not in known]
+    if unknown:
         raise ValueError(f"`{name}` names {some(unknown)}, but the classes of the training data are {some(classes)}.")
-    if missing := [key for key in classes if key not in given]:
+    missing = [key for key in classes if key not in given]
+    if missing:
         raise ValueError(f"`{name}` leaves out {some(missing)}. Give every class of the training data a number.")
     return np.array([given[key] for key in classes], np.float64)
 
@@ -127,7 +128,8 @@ def as_numbers(name: str, array: Array, strict: bool = True) -> Array:
         )
     cells = pd.Series([cell[0] if isinstance(cell, tuple) and len(cell) == 1 else cell for cell in array], dtype=object)
     numbers: Array = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    if strict and (bad := np.isnan(numbers) & cells.notna().to_numpy()).any():
+    bad = np.isnan(numbers) & cells.notna().to_numpy()
+    if strict and bad.any():
         raise TypeError(
             f"`{name}` must give numbers, but {where(bad)} are not, such as {array[bad].tolist()[0]!r:.60}."
         )

@@ -60,7 +60,8 @@ def judge_doubts(store: Store, doubts: Array, tag_counts: Array | None = None) -
     `doubts` are the stored ones, or a regression's `value_misses`. `tag_counts` says how many rows have each tag.
     """
     score, issues = np.full(store.n, np.nan, np.float32), np.zeros(store.n, bool)
-    if not len(idx := np.flatnonzero(store.read("doubted"))):
+    idx = np.flatnonzero(store.read("doubted"))
+    if not len(idx):
         return score, issues
     doubt, part, given = doubts[idx], store.read("part")[idx], store.read("given")[idx]
     if store.task == "values":

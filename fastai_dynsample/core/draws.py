@@ -31,7 +31,10 @@ def class_sums(values: Array, codes: Array | None, n_classes: int) -> Array:
 
 def as_trusted(values: Array, trust: Array | None) -> Array:
     "`values`, each moved towards the median of the trusted ones as far as its `trust` falls short of 1."
-    if trust is None or not (known := (trust > 0) & ~np.isnan(values)).any():
+    if trust is None:
+        return values
+    known = (trust > 0) & ~np.isnan(values)
+    if not known.any():
         return values
     typical = np.median(values[known])
     return np.asarray(np.where(trust > 0, values + (1 - trust) * (typical - values), typical))
@@ -53,12 +56,14 @@ def fill(scores: Array, totals: Array, codes: Array | None, caps: Array | None =
     if caps is None:
         return rate
     cap = per_row(caps.astype(scores.dtype), codes)
-    while (now := np.count_nonzero(full := rate >= cap)) > capped:
-        capped = int(now)
+    full = rate >= cap
+    while np.count_nonzero(full) > capped:
+        capped = int(np.count_nonzero(full))
         room = np.maximum(totals - caps * class_sums(full, codes, len(totals)), 0)
         rest = class_sums(scores * ~full, codes, len(totals))
         scale = np.maximum(scale, np.divide(room, rest, out=np.zeros(len(rest)), where=rest > 0))
         np.multiply(scores, per_row(scale.astype(scores.dtype), codes), out=rate)
+        full = rate >= cap
     return np.minimum(rate, cap, out=rate)
 
 

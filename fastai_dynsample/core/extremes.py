@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/extremes.ipynb #350b31ca
+# %% ../../nbs/core/extremes.ipynb #74ba6d47
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,11 +54,9 @@ def _tamed_logits(values: Array) -> Array:
 def _level(values: Array) -> float:
     "The mean size, to which the top 1% add no more than the rest."
     sizes = np.abs(_some(values))
-    return (
-        float(np.minimum(sizes, np.quantile(sizes, 0.99, method="lower")).mean())
-        if len(sizes) and len(values) >= _FEWEST
-        else 0.0
-    )
+    if not len(sizes) or len(values) < _FEWEST:
+        return 0.0
+    return float(np.minimum(sizes, np.quantile(sizes, 0.99, method="lower")).mean())
 
 
 @dataclass(frozen=True)
@@ -73,23 +73,36 @@ _LOSSES, _MISSES, _LOGITS = _Scale(100, 10_000), _Scale(4, 100, from_last=True),
 _WORSE = 3  # In a diverged epoch, the losses are also this many times what the same samples had before
 
 
+class _Phase(IntEnum):
+    ORDINARY = 0
+    DIVERGED = 1  # In the last epoch
+    RISEN = 2  # It diverged, and then stayed so
+
+
+class _Level(NamedTuple):
+    "How large one kind of value has been. The stats keep it as a list of numbers."
+
+    peak: float
+    last: float
+    phase: float = _Phase.ORDINARY
+
+
 def _judge(levels: dict[str, list[float]], name: str, level: float, scale: _Scale, is_worse: bool) -> str:
     "Is an epoch of this `level` 'ordinary', 'diverged', or the first of a 'new scale'? It is noted in `levels`."
-    if not (level := max(level, scale.floor)):
+    level = max(level, scale.floor)
+    if not level:
         return "ordinary"
-    peak, last, risen = levels.get(name, (level, level, 0))  # 1 after a diverged epoch, and 2 if it stayed so
-    has_risen = (is_worse or risen == 1) and level > scale.rise * (last if scale.from_last else peak)
-    if has_risen and risen != 1:
-        levels[name] = [peak, last, 1]
+    was = _Level(*levels.get(name, (level, level)))
+    had_diverged, had_risen = was.phase == _Phase.DIVERGED, was.phase == _Phase.RISEN
+    has_risen = (is_worse or had_diverged) and level > scale.rise * (was.last if scale.from_last else was.peak)
+    if has_risen and not had_diverged:
+        levels[name] = list(_Level(was.peak, was.last, _Phase.DIVERGED.value))
         return "diverged"
-    before = last if scale is _LOSSES else peak  # Losses may fall far, by degrees
-    has_fallen = before > (scale.rise if risen > 1 else scale.fall) * level
+    before = was.last if scale is _LOSSES else was.peak  # Losses may fall far, by degrees
+    has_fallen = before > (scale.rise if had_risen else scale.fall) * level
     is_new = has_risen or has_fallen
-    levels[name] = [
-        level if is_new else max(peak, level),
-        level,
-        2 if has_risen or (risen > 1 and not has_fallen) else 0,
-    ]
+    phase = _Phase.RISEN if has_risen or (had_risen and not has_fallen) else _Phase.ORDINARY
+    levels[name] = list(_Level(level if is_new else max(was.peak, level), level, phase.value))
     return "new scale" if is_new else "ordinary"
 
 
@@ -111,7 +124,8 @@ def screened(stats: SampleStats, visits: Visits) -> Visits:
         some, level = visits.idx[:: 1 + len(visits.idx) // CHUNK], _level(visits.loss)
         is_worse = level > _WORSE * _level(store_of(stats).read("loss")[some])
         of_losses = _judge(levels, "loss", level, _LOSSES, is_worse)
-    if (scores := visits.scores if visits.doubts is None else visits.doubts) is not None:
+    scores = visits.scores if visits.doubts is None else visits.doubts
+    if scores is not None:
         against = scores[0, :: 1 + len(visits.idx) // CHUNK] * (-1 if visits.task == "classes" else 1)
         level, scale = (_level(against), _MISSES) if visits.task == "values" else (_level(against.clip(0)), _LOGITS)
         of_scores = _judge(levels, visits.task, level, scale, is_worse)

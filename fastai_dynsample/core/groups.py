@@ -19,7 +19,8 @@ from fastai_dynsample.core.plan import Plan
 def refuse_large_groups(groups: Classes, pool: Array, bs: int) -> None:
     "Refuse groups of which one that is in the `pool` does not fit in a batch."
     sizes = groups.sizes if groups.sizes.max() <= bs else groups.count(pool)
-    if too_large := np.count_nonzero(sizes > bs):
+    too_large = np.count_nonzero(sizes > bs)
+    if too_large:
         at = int(sizes.argmax())
         raise ValueError(
             f"Group {groups.names[at]!r} has {sizes[at]} samples, so it does not fit in a batch of `bs`={bs}. "
@@ -56,7 +57,8 @@ class Members:
 def group_visits(hits: Array, sizes: Array, classes: Array, rng: np.random.Generator) -> Array:
     "How often each group trains, if `hits` of its samples were drawn. Some group does, if any was hit."
     visits, rest = np.divmod(hits, np.maximum(sizes, 1))
-    if not len(undecided := np.flatnonzero(rest)):
+    undecided = np.flatnonzero(rest)
+    if not len(undecided):
         return np.asarray(visits)
     chance, lot = rest[undecided] / sizes[undecided], rng.random(len(undecided))
     odds = (lot * (1 - chance) / ((1 - lot) * chance)).astype(np.float32)

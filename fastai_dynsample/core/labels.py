@@ -31,9 +31,8 @@ class Classes:
 
     def in_sorted_order(self) -> tuple[Array, list[Any]]:
         "The codes and names, with the classes numbered in sorted order."
-        return self.ranks.astype(np.min_scalar_type(len(self.ranks)))[self.codes], [
-            self.names[i] for i in np.argsort(self.ranks)
-        ]
+        ranks = self.ranks.astype(np.min_scalar_type(len(self.ranks)))
+        return ranks[self.codes], [self.names[i] for i in np.argsort(self.ranks)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +92,14 @@ def check_names(name: str, groups: AnyLabels, pool: Array, may_be_blank: bool = 
     "`groups`, unless blank cells make one or rounding may have merged some. Warns of a name typed two ways."
     names = pd.DataFrame(groups.names)  # A column for each that the names are made of
     floats = names.select_dtypes(float).to_numpy()
-    if len(large := floats[(abs(floats) > 2**24) & (floats % 1 == 0)]) and (large == large.astype(np.float32)).all():
+    large = floats[(abs(floats) > 2**24) & (floats % 1 == 0)]
+    if len(large) and (large == large.astype(np.float32)).all():
         raise ValueError(
             f"`{name}` has floats such as {large[0]:.0f}, which are too large for single precision to tell apart. "
             "fastai's tables store floats that way, so different ones may have merged. Make them integers or text."
         )
-    if not (texts := [column for column in names if isinstance(names[column][0], str)]):
+    texts = [column for column in names if isinstance(names[column][0], str)]
+    if not texts:
         return groups
     for column in texts:
         names[column] = names[column].str.normalize("NFKC").str.replace("[\u200b\ufeff]", "", regex=True)
@@ -111,7 +112,8 @@ def check_names(name: str, groups: AnyLabels, pool: Array, may_be_blank: bool = 
             f"`{name}` has blank cells, which count as a value of their own: {groups.names[is_blank.argmax()]!r}. If "
             "they are missing values, fill them in or remove those samples."
         )
-    if len(again := np.flatnonzero(names.duplicated())):
+    again = np.flatnonzero(names.duplicated())
+    if len(again):
         first = int((names == names.iloc[again[0]]).all(axis=1).argmax())
         warn(
             f"`{name}` has {groups.names[first]!r} and {groups.names[again[0]]!r}, which differ only in case, spaces "
@@ -172,7 +174,8 @@ def binned(name: str, values: Any, pool: Array, n_bins: int = 10, whole_are_clas
     values = values.reshape(-1).astype(np.float64)
     rows = pick(values, pool)
     _refuse_missing(name, ~np.isfinite(rows), pool, len(values))
-    if len(distinct := pd.unique(rows)) <= n_bins:
+    distinct = pd.unique(rows)
+    if len(distinct) <= n_bins:
         return values
     if whole_are_classes is not False and not (distinct % 1).any():
         if whole_are_classes:

@@ -83,7 +83,8 @@ def _costliest_first(longest: Array, widths: Array, rng: np.random.Generator) ->
 def batches_by_length(idx: Array, lengths: Lengths, rows: Array, world: int, rng: np.random.Generator) -> Plan:
     "Shuffled `idx` in batches of like length, which hold the `rows` of their longest. Each step is a bin."
     codes, room = lengths.codes[idx], rows * world
-    order = _sorted_in_stretches(codes, stretch := _stretch_size(codes, room))
+    stretch = _stretch_size(codes, room)
+    order = _sorted_in_stretches(codes, stretch)
     if room[0] == room[-1]:
         _move_leftovers(order, int(room[0]), stretch, rng)
     idx, codes = idx[order], codes[order]

@@ -59,7 +59,8 @@ def _fairness(margin: Array, label: Array, rival: Array, sure: float, n_classes:
 def find_issues(stats: SampleStats) -> Array:
     "A mask of the labels that look wrong, judging by all their visits."
     issues, margin = np.zeros(stats.n, bool), usual_margin(stats)
-    if not len(idx := np.flatnonzero((stats.scored >= store_of(stats).least_visits) & ~np.isnan(margin))):
+    idx = np.flatnonzero((stats.scored >= store_of(stats).least_visits) & ~np.isnan(margin))
+    if not len(idx):
         return issues
     margin, label, rival = margin[idx], stats.label[idx], stats.rival[idx]
     n_classes, disputed = int(max(label.max(), rival.max())) + 1, margin < 0

@@ -43,12 +43,6 @@ def round_shares(shares: Array, total: int, rng: np.random.Generator, by_lot: bo
     return np.asarray(np.diff((edges + offset).astype(np.int64), prepend=0))
 
 
-def may_round_first(exact: Array, size: int) -> bool:
-    "Can `exact` be rounded before it is scaled to `size`? That must not magnify the rounding, or starve a class."
-    total = round(exact.sum())
-    return bool((size <= total or not (exact % 1).any()) and size * exact[exact > 0].min(initial=total) >= total)
-
-
 def trim(quotas: Array, total: int, spare: Array, rng: np.random.Generator) -> Array:
     "`quotas` cut to `total`: first out of what each class can `spare`, then in proportion."
     quotas = quotas - apportion(spare, int(min(quotas.sum() - total, spare.sum())), rng)

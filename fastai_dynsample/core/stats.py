@@ -9,7 +9,7 @@ __all__ = ['SampleStats']
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,7 +41,8 @@ class Visits:
         "Which of `n` samples gave a finite loss, as ascending indices."
         found = np.zeros(n, bool)
         if self.loss is not None:
-            found[self.idx if (finite := np.isfinite(self.loss)).all() else self.idx[finite]] = True
+            finite = np.isfinite(self.loss)
+            found[self.idx if finite.all() else self.idx[finite]] = True
         return np.flatnonzero(found)
 
     def scored(self) -> Iterator[tuple[Array, Array]]:
@@ -55,7 +56,8 @@ def _by_sample(idx: Array, scores: Array | None) -> Iterator[tuple[Array, Array]
         for start in range(0, max(len(idx), 1), CHUNK):
             rows = order[start : start + CHUNK]
             part = scores.take(rows, axis=1)
-            if not (finite := np.isfinite(part).all(axis=0)).all():
+            finite = np.isfinite(part).all(axis=0)
+            if not finite.all():
                 rows, part = rows[finite], part[:, finite]
             yield idx.take(rows), part
 
@@ -120,8 +122,8 @@ class Store:
     is_predicted: bool = False  # Are these from one pass of prediction, and not from training?
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        own = copy.deepcopy({**vars(self), "dataset": None}, memo)
-        return Store(**{**own, "dataset": self.dataset})
+        own: dict[str, Any] = copy.deepcopy({**vars(self), "dataset": None}, memo)
+        return replace(Store(**own), dataset=self.dataset)
 
     @property
     def classified(self) -> bool:
@@ -244,7 +246,8 @@ def record_visits(stats: SampleStats, visits: Visits) -> None:
     store.writable("last_epoch")[visits.idx] = stats.epochs
     if visits.loss is not None:
         idx, loss = visits.idx, visits.loss
-        if not (finite := np.isfinite(loss)).all():
+        finite = np.isfinite(loss)
+        if not finite.all():
             idx, loss = idx[finite], loss[finite]
         store.writable("loss")[idx] = loss  # Of repeated indices, NumPy keeps the last value
     if visits.task != store.task and (visits.scores is not None or visits.doubts is not None):
@@ -272,10 +275,8 @@ def _record_scores(store: Store, idx: Array, scores: Array) -> None:
     firsts = np.flatnonzero(np.diff(idx, prepend=-1))
     added = np.diff(firsts, append=len(idx)).astype(np.int32)
     ids: Any = slice(idx[0], idx[-1] + 1) if idx[-1] + 1 - idx[0] == len(firsts) else idx[firsts]
-    relabelled = idx[
-        firsts[old["label"][ids] != label[firsts]]
-    ]  # What was measured under another label no longer holds
-    for name in "scored", "forgotten", "correct":
+    relabelled = idx[firsts[old["label"][ids] != label[firsts]]]
+    for name in "scored", "forgotten", "correct":  # What was measured under another label no longer holds
         old[name][relabelled] = BLANKS[name]
     lasts, before = firsts + added - 1, old["scored"][ids].astype(np.float32)
     total = before + added.astype(np.float32)

@@ -62,7 +62,8 @@ def _steadiness(stats: SampleStats, idx: Array, margin: Array) -> float:
     "How far the doubts of the visits to `idx` count, from 0 to 1."
     idx, margin = idx[np.isfinite(margin)], margin[np.isfinite(margin)].astype(np.float64)
     visits = stats.scored[idx].astype(np.float64)
-    if (again := visits > 1).sum() <= len(idx) / 2:
+    again = visits > 1
+    if again.sum() <= len(idx) / 2:
         return float(np.interp(np.sum(margin > 0) / max(len(idx), 1), _FIRST_AGREES, (0, 1)))
     margin, visits = margin[again], visits[again]
     earlier = (stats.recent_margin[idx[again]] * (visits + 1) - 2 * margin) / (visits - 1)
@@ -89,7 +90,8 @@ def revise_trust(
     confusions = _Confusions(stats, _steadiness(stats, visits.idx[some], visits.scores[0, some]))
     for start in range(0, len(visits.idx), CHUNK):
         idx, scores = visits.idx[start : start + CHUNK], visits.scores[:, start : start + CHUNK]
-        if not (finite := np.isfinite(scores[0] + scores[1])).all():
+        finite = np.isfinite(scores[0] + scores[1])
+        if not finite.all():
             idx, scores = idx[finite], scores[:, finite]
         found = confusions.trust(scores, stats.recent_margin[idx], shift)
         trust[idx] = np.maximum(found, found > _FULL_TRUST)  # Of a sample's visits, the last is written last

@@ -82,11 +82,12 @@ _PLAIN = ("string", "integer", "floating", "mixed-integer-float", "boolean")  # 
 
 
 def _from_cells(cells: Array, name: str) -> Any:
-    if (kind := pd.api.types.infer_dtype(cells)) not in _PLAIN:
+    kind = pd.api.types.infer_dtype(cells)
+    if kind not in _PLAIN:
         cells = np.fromiter((as_cell(value, name) for value in cells), object)
         kind = pd.api.types.infer_dtype(cells)
-    if kind in ("integer", "boolean") and (missing := pd.isna(cells)).any():
-        return pd.Categorical(np.where(missing, np.array(None), cells))
+    if kind in ("integer", "boolean") and pd.isna(cells).any():
+        return pd.Categorical(np.where(pd.isna(cells), np.array(None), cells))
     if kind in ("floating", "mixed-integer-float"):
         return pd.to_numeric(pd.Series(cells)).to_numpy(np.float64, na_value=np.nan)
     if kind in _PLAIN or not any(isinstance(cell, tuple) for cell in cells):
@@ -107,7 +108,8 @@ def as_cell(value: Any, name: str = "labels") -> Any:
         return int(value) if value.is_finite() and value.as_tuple().exponent == 0 else float(value)
     if isinstance(value, Enum):
         return as_cell(value.value, name)
-    if convert := getattr(type(value), "tolist", None) or getattr(type(value), "as_py", None):
+    convert = getattr(type(value), "tolist", None) or getattr(type(value), "as_py", None)
+    if convert:
         value = convert(value)
     if isinstance(value, Mapping):
         raise ValueError(

@@ -61,7 +61,8 @@ def checked_quotas(hook: str, quotas: Any, pool: Array) -> Quotas:
     left = np.array([len(pool)]) if classes is None else classes.count(pool)
     counts = _counts(f"The `counts` from `{hook}`", quotas.counts, len(left), "classes")
     caps = None if caps is None else _counts(f"The `most_visits` from `{hook}`", caps, len(left), "classes")
-    if (unmet := (counts > 0) & (left == 0) if caps is None else counts > left * caps).any():
+    unmet = (counts > 0) & (left == 0) if caps is None else counts > left * caps
+    if unmet.any():
         at = int(unmet.argmax())
         raise ValueError(
             f"`{hook}` asks for {counts[at]} draws of class {classes.names[at] if classes else 'all'!r}, but only "
@@ -72,9 +73,11 @@ def checked_quotas(hook: str, quotas: Any, pool: Array) -> Quotas:
 
 def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int | None) -> Shift:
     "What `hook` gave, by output. `reordered` counts the groups that its policy holds in another order, if it does."
-    if by_name := isinstance(given, Mapping | pd.Series):
+    by_name = isinstance(given, Mapping | pd.Series)
+    if by_name:
         outputs = list(range(len(given)) if vocab is None else vocab)
-        if missing := [name for name in outputs if name not in given]:
+        missing = [name for name in outputs if name not in given]
+        if missing:
             raise ValueError(f"`{hook}` gave nothing for class {missing[0]!r}. It named {list(given.keys())}.")
         given = [given[name] for name in outputs]
     elif reordered and np.shape(given) == (reordered,):
@@ -83,7 +86,8 @@ def checked_shift(hook: str, given: Any, vocab: list[Any] | None, reordered: int
             "model's outputs. Give a dict from class to shift, such as `dict(zip(classes.names, shifts))`."
         )
     shift = as_array(given).astype(np.float32)
-    if for_tags := shift.ndim == 2 and shift.shape[1] == 2:
+    for_tags = shift.ndim == 2 and shift.shape[1] == 2
+    if for_tags:
         shift = shift[:, 1] - shift[:, 0]
     if shift.ndim != 1 or not np.isfinite(shift).all():
         raise ValueError(f"`{hook}` must give a finite number for each class, got {shift}.")

@@ -162,11 +162,11 @@ class Context:
     def require(self, name: str) -> None:
         if choice("name", name, [*BLANKS, "drawn"]) != "drawn":
             store_of(self.stats).wanted.add(name)
-        elif own_sampling := self._draft.layout.own_sampling:
+        elif self._draft.layout.own_sampling:
             raise ValueError(
-                f"The training loader has {own_sampling}, so `ctx.drawn` is not known before the epoch, and "
-                f"{type(self._policy).__name__} needs it. Use a plain loader, with BalanceClasses or with any fixed "
-                "sampling weights in a SamplePolicy's `rate`."
+                f"The training loader has {self._draft.layout.own_sampling}, so `ctx.drawn` is not known before the "
+                f"epoch, and {type(self._policy).__name__} needs it. Use a plain loader, with BalanceClasses or with "
+                "any fixed sampling weights in a SamplePolicy's `rate`."
             )
 
     def made_up_stats(self, gap: bool = False) -> SampleStats:

@@ -31,9 +31,10 @@ Streams = Callable[[Policy | None, str], np.random.Generator]  # The generator o
 def refuse_left_out(hook: str, idx: Array, draft: Draft) -> None:
     "Refuse indices that the selections or the split left out."
     allowed = draft.catalog.usable if draft.allowed is None else draft.allowed
-    if allowed is not None and not (fine := allowed[idx]).all():
+    if allowed is not None and not allowed[idx].all():
         raise ValueError(
-            f"`{hook}` gave idx {idx[~fine][0]}, which may not train in this epoch. Use only those in `ctx.pool`."
+            f"`{hook}` gave idx {idx[~allowed[idx]][0]}, which may not train in this epoch. Use only those in "
+            "`ctx.pool`."
         )
 
 
@@ -42,7 +43,8 @@ _MOST_ROWS, _MOST_TIMES = 500_000_000, 10  # An epoch's limit is the larger of s
 
 def check_size(size: float, policies: Sequence[Policy], draft: Draft) -> None:
     "Refuse an epoch of `size` rows if it is past the limit, before any memory is taken for it."
-    if size > (limit := max(_MOST_ROWS, _MOST_TIMES * draft.stats.n)):
+    limit = max(_MOST_ROWS, _MOST_TIMES * draft.stats.n)
+    if size > limit:
         names = " and ".join(type(policy).__name__ for policy in policies if does(policy, Effect.CHANGES_BATCHES))
         raise ValueError(
             f"{names} would make an epoch of {min(size, sys.float_info.max):.3g} rows from {draft.stats.n:,} samples, "
@@ -83,7 +85,8 @@ class Drawing:
         draft, drawn, rng = self.draft, self._draw(), self.rng if self.draft.layout.shuffle else None
         if drawn is None:
             return sort_by(None, draft.pool, rng) if rng else draft.pool.copy()
-        if (quotas := draft.quotas) is None or quotas.classes is None or not len(drawn):
+        quotas = draft.quotas
+        if quotas is None or quotas.classes is None or not len(drawn):
             return sort_by(None, drawn, rng) if draft.by_rate else drawn
         if not quotas.spread:
             return drawn
@@ -124,18 +127,20 @@ class Drawing:
         def resize(natural: int) -> int:
             size = natural
             for policy in self.resizers:
-                hook = hook_of(policy, "resize_epoch")
-                if hook and (given := hook(size, Context(policy, draft, self.streams(policy, "size")))) is not None:
+                given = policy.resize_epoch(size, Context(policy, draft, self.streams(policy, "size")))
+                if given is not None:
                     size = whole(hook_name(policy, "resize_epoch"), given, 0)
             sizes[natural] = size if scale == 1 else max(1, round(size * scale))
             check_size(sizes[natural], self.policies, draft)
             return sizes[natural]
 
         hook = hook_of(self.balancer, "class_quotas")
-        if hook is None or (given := hook(Context(self.balancer, draft.over(pool, resize=resize), rng))) is None:
+        given = hook and hook(Context(self.balancer, draft.over(pool, resize=resize), rng))
+        if given is None:
             given = Quotas(None, np.array([resize(len(self.draft.pool))]), shuffle=draft.layout.shuffle)
         quotas = checked_quotas(hook_name(self.balancer, "class_quotas"), given, pool)
-        if not sizes and (total := int(quotas.counts.sum())) and resize(total) != total:  # It left the size to us
+        total = int(quotas.counts.sum())
+        if not sizes and total and resize(total) != total:  # It left the size to us
             quotas = replace(quotas, counts=apportion(quotas.counts, sizes[total], rng))
         check_size(quotas.counts.sum(dtype=np.float64), self.policies, draft)
         self.draft.quotas = quotas
@@ -145,11 +150,13 @@ class Drawing:
         draft, classes = self.draft, quotas.classes
         counter = first_that([*filter(None, [self.balancer]), *self.policies], Effect.SETS_TURNS)
         hook = hook_of(counter, "turns_taken")
-        if hook is None or (turns := hook(Context(counter, draft, self.streams(counter, "turns")))) is None:
+        turns = hook and hook(Context(counter, draft, self.streams(counter, "turns")))
+        if turns is None:
             turns = np.zeros(draft.stats.n, np.uint8)
             if classes is None and not quotas.shuffle:  # Go on where epochs of this size would have left off
                 turns[draft.pool[: draft.stats.epochs * int(quotas.counts[0]) % len(draft.pool)]] = 1
-        turns = vector(name := hook_name(counter, "turns_taken"), turns, draft.stats.n)
+        name = hook_name(counter, "turns_taken")
+        turns = vector(name, turns, draft.stats.n)
         if turns.dtype.kind not in "iu" or turns.min() < 0:
             raise ValueError(f"`{name}` must give whole numbers of at least 0, such as `ctx.stats.seen`.")
         rng = self.rng if quotas.shuffle else None
@@ -159,10 +166,12 @@ class Drawing:
 
     def _by_rater(self, rater: Policy) -> Array | None:
         draft, rng = self.draft, self.streams(rater, "rate")
-        if hook := hook_of(rater, "draw_samples"):
+        hook = hook_of(rater, "draw_samples")
+        if hook:
             quotas, given = self._quotas(draft.pool, rng), hook(Context(rater, draft, rng))
             return None if given is None else self._checked_draw(rater, given, quotas)
-        if (rate := rater.rate(Context(rater, draft, rng))) is None:
+        rate = rater.rate(Context(rater, draft, rng))
+        if rate is None:
             return None
         rate = amounts(hook_name(rater, "rate"), rate, draft.stats.n)
         rates = pick(rate, draft.pool)

@@ -55,7 +55,8 @@ def _carry_over(path: Path, file: Any, renamed: Callable[[str], str | None]) -> 
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(file, "a") as new:
         written = set(new.namelist())
         for name in old.namelist():
-            if (new_name := renamed(name)) and new_name not in written:
+            new_name = renamed(name)
+            if new_name and new_name not in written:
                 with old.open(name) as source, new.open(new_name, "w", force_zip64=True) as target:
                     shutil.copyfileobj(source, target, 1 << 20)
 

@@ -24,7 +24,8 @@ from fastai_dynsample.tensors.packing import as_bytes, pack, unpack
 # %% ../../nbs/engine/ranks.ipynb #ad5fa7c1
 def _own_device(kind: str) -> torch.device:
     "The device of this `kind` that this rank's collectives must use."
-    if (bound := getattr(dist.group.WORLD, "bound_device_id", None)) is not None:
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    if bound is not None:
         return torch.device(bound)
     if kind == "cuda" and torch.cuda.current_device() == 0 and not torch.cuda.memory_allocated(0):
         local_rank = dist.get_node_local_rank(fallback_rank=dist.get_rank()) % torch.cuda.device_count()
@@ -125,7 +126,8 @@ class Ranks:
         words = _to_words(arrays)
         heads = self._gathered(np.array([error is not None, len(arrays), len(words)], np.int32))
         failed, counts, lengths = heads.T
-        if not (longest := int(lengths.max())):
+        longest = int(lengths.max())
+        if not longest:
             return [[] for _ in heads]
         grain = 1 << max(longest.bit_length() - 3, 0)  # Few distinct sizes, since XLA compiles each
         bodies = self._gathered(np.pad(words, (0, -(-longest // grain) * grain - len(words))))

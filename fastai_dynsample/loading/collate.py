@@ -62,11 +62,13 @@ def collate_fastai(dl: Any, items: list[Any]) -> tuple[Array | None, Any]:
     "`dl.do_batch(items)`, with the rows traced."
     before = list(items)
     after = dl.before_batch(items)
-    order = _trace(before, given := list(after))
+    given = list(after)
+    order = _trace(before, given)
     if not len(after):
         return order, None
     batch = dl.retain(dl.create_batch(after), items)
-    if len(after) == len(given) and (moved := _trace(given, list(after))) is not None:  # It sorted them in place
+    moved = _trace(given, list(after)) if len(after) == len(given) else None
+    if moved is not None:  # It sorted them in place
         order = moved if order is None else order[moved]
     return order, batch
 
@@ -77,7 +79,8 @@ def collate_torch(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Array |
     batch = collate_fn(items)
     if before is None:
         return None, batch
-    if (order := _trace(before, items)) is None and any(map(is_, items, repeat(None))):
+    order = _trace(before, items)
+    if order is None and any(map(is_, items, repeat(None))):
         kept = np.flatnonzero([item is not None for item in items])
         order = None if columns_of(batch, len(items)) else kept  # Leaving out None is the usual way to skip an item
     return order, batch

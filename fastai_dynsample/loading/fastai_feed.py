@@ -125,9 +125,11 @@ class FastaiFeed(DataLoader):
         for idx in chunks:
             wanted = idx.tolist()
             loaded: Any = self._whole_items(idx) or map(load, wanted)  # Lazy: after a skip, a batch may end part way
-            if not items and len(wanted) == bs and all(map(is_not, loaded := list(loaded), repeat(None))):
-                yield from self._collated(idx, loaded)  # The usual case, with no loop over the items
-                continue
+            if not items and len(wanted) == bs:
+                loaded = list(loaded)
+                if all(map(is_not, loaded, repeat(None))):  # The usual case, with no loop over the items
+                    yield from self._collated(idx, loaded)
+                    continue
             for i, item in zip(wanted, loaded):
                 if item is None:
                     self.shifted = True

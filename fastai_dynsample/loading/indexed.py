@@ -69,8 +69,8 @@ class IndexedDL(DataLoader):
         return to_pickle({**vars(self), "_feed": None, "_plan": None, "batches": self.batches})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(from_pickle("IndexedDL", state))
-        batches = vars(self).pop("batches")
+        self.__dict__.update(from_pickle("IndexedDL", state))
+        batches = self.__dict__.pop("batches")
         self._plan = None if batches is None else Plan.from_batches("batches", batches, sys.maxsize)
 
     def one_batch(self) -> tuple[Any, ...]:

@@ -36,7 +36,8 @@ class _CopiesViews(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
-            (twin := args[0].detach().clone()).__dict__.update(vars(args[0]))
+            twin = args[0].detach().clone()
+            twin.__dict__.update(vars(args[0]))
             return twin
         return func(*args, **kwargs or {})
 

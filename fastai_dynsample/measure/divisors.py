@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from fastai.losses import LabelSmoothingCrossEntropy
 from torch import Tensor
 
-from fastai_dynsample.measure.unreduced import inner_loss, is_cross_entropy, is_stock, option
-from fastai_dynsample.tensors.devices import sent
+from fastai_dynsample.measure.loss_facts import LossFacts, inner_loss, option
+from fastai_dynsample.tensors.devices import device_in, sent
 from fastai_dynsample.tensors.trials import attempt, untouched
-from fastai_dynsample.tensors.walking import bare, mapped, plain, take_rows, tensors_in
+from fastai_dynsample.tensors.walking import Axes, bare, mapped, plain, take_rows, tensors_in
 
 # %% ../../nbs/measure/divisors.ipynb #3e73bffe
 @dataclass(frozen=True, eq=False)
@@ -91,9 +90,11 @@ class _Trial:
         "What each label that the loss takes adds to its divisor, if the `anchor` adds 1."
         alone, found = self.gradient(anchor, anchor), {}
         assert alone is not None
-        alone = alone / (size := alone.norm())
+        size = alone.norm()
+        alone = alone / size
         for label in labels:
-            if (grad := self.gradient(anchor, label)) is not None:
+            grad = self.gradient(anchor, label)
+            if grad is not None:
                 factor = float((grad / size * alone).sum())
                 if not 0 < factor < 2 + _CLOSE or float((grad / size - factor * alone).norm()) > _CLOSE * factor:
                     raise TwoDivisors
@@ -125,16 +126,32 @@ def _by_trial(loss_func: Callable[..., Any], pred: Any, target: Tensor) -> Divis
     return Divisor(torch.tensor([parts.get(label, 1.0) for label in range(classes)]), ignored)
 
 
-def divisor_of(loss_func: Any, pred: Any, yb: tuple[Any, ...], is_batch_first: bool) -> Divisor | None:
+def divisor_of(loss_func: Any, pred: Any, target: Tensor, is_batch_first: bool) -> Divisor | None:
     "None if the loss divides by nothing that the labels decide. It may raise `TwoDivisors`."
-    if len(yb) != 1 or not isinstance(target := yb[0], Tensor) or target.is_floating_point() or not target.ndim:
+    facts = LossFacts.of(loss_func)
+    if target.is_floating_point() or not target.ndim or not facts.may_divide_by_labels:
         return None
-    if is_cross_entropy(loss_func) and is_stock(loss_func):
+    if facts.is_cross_entropy and facts.is_stock:
         weights = option(loss_func, "weight")
-        divisor = Divisor(None if weights is None else plain(bare(weights)), (option(loss_func, "ignore_index", -100),))
+        divisor = Divisor(None if weights is None else plain(bare(weights)), (facts.ignored,))
         return divisor if option(loss_func, "reduction", "mean") == "mean" else None
-    is_known = is_stock(loss_func) and not isinstance(inner_loss(loss_func), LabelSmoothingCrossEntropy)
-    if is_known or not is_batch_first or not tensors_in(pred) or not target.numel():
+    if not is_batch_first or not tensors_in(pred) or not target.numel():
         return None
     with untouched(target.device, inner_loss(loss_func)):
         return _by_trial(loss_func, pred, target)
+
+
+def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int, axes: Axes | None = None) -> bool | None:
+    "Is the loss a sum over the `bs` rows? A user's own is tried on the batch and on two copies. None if unclear."
+    reduction, batch = option(loss_func, "reduction"), plain((pred, *yb))
+    if LossFacts.of(loss_func).is_stock:
+        return bool(reduction == "sum")
+    device = device_in(pred)
+    with torch.no_grad(), untouched(device, inner_loss(loss_func)):
+        doubled = attempt(device, take_rows, batch, torch.arange(2 * bs) % bs, bs, axes)
+        ratio = attempt(device, lambda: float(loss_func(*doubled)) / float(loss_func(*batch)))
+    if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
+        return bool(ratio > 1.5)
+    if reduction is not None:
+        return bool(reduction == "sum")
+    return False if ratio is not None and ratio < 1.5 else None

@@ -7,20 +7,48 @@ __all__ = []
 
 # %% ../../nbs/measure/loss_facts.ipynb #e62773bb
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
+from fastai.losses import BaseLoss
+from torch import nn
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.measure.unreduced import inner_loss, is_stock, option, unwrapped
 
 # %% ../../nbs/measure/loss_facts.ipynb #09a2dd01
-_TAKES = {  # Class and function names, in lower case and without underscores or a final 'loss'
-    "softmax": ("crossentropy", "nll", "labelsmoothingcrossentropy", "focal"),
-    "sigmoid": ("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin"),
+def inner_loss(loss_func: Any) -> Any:
+    "The function or module that does the work inside a flat loss or a partial."
+    return loss_func.func if isinstance(loss_func, BaseLoss | partial) else loss_func
+
+
+def option(loss_func: Any, name: str, default: Any = None) -> Any:
+    "One of a loss's settings."
+    keywords = loss_func.keywords if isinstance(loss_func, partial) else {}
+    return keywords.get(name, getattr(inner_loss(loss_func), name, default))
+
+
+def _is_cross_entropy(loss_func: Any) -> bool:
+    "Is it torch's cross-entropy or NLL, whose mean is over the weights of the targets that are not ignored?"
+    inner = inner_loss(loss_func)
+    return isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) or inner in (F.cross_entropy, F.nll_loss)
+
+
+def _is_stock(loss_func: Any) -> bool:
+    "Is it torch's or fastai's, with no network of the user's inside, as a GAN's loss has?"
+    inner = inner_loss(loss_func)
+    has_network = isinstance(inner, nn.Module) and any(True for part in inner.children() for _ in part.parameters())
+    return str(getattr(inner, "__module__", "")).startswith(("torch.nn.", "fastai.")) and not has_network
+
+
+# By class or function name, in lower case and without underscores or a final 'loss'; or by a config's `problem_type`
+_TAKES = {
+    "softmax": ("crossentropy", "nll", "labelsmoothingcrossentropy", "focal", "single_label_classification"),
+    "sigmoid": ("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin", "multi_label_classification"),
     "probabilities": ("bce", "binarycrossentropy"),
-    "values": ("mse", "l1", "smoothl1", "huber", "poissonnll", "gaussiannll"),
+    "values": ("mse", "l1", "smoothl1", "huber", "poissonnll", "gaussiannll", "regression"),
 }
 
 
@@ -30,6 +58,19 @@ def _steepest_from(name: str, loss_func: Any) -> float:
     if name == "smoothl1":
         return float(option(loss_func, "beta", 1.0)) / 2
     return 0.0 if name in ("l1", "mae") else math.inf
+
+
+def _hint(name: str, is_stock: bool) -> str:
+    "What the name of a loss, even of the user's own, says of outputs that have the shape of their targets."
+    if name in _TAKES["probabilities"]:
+        return "probability"
+    words = {
+        "logit": _TAKES["sigmoid"],
+        "binary": ("bce", "binarycross"),
+        "distance": ("mse", "l1", "huber") if is_stock else (),
+        "focal": ("focal",),
+    }
+    return next((hint for hint, some_words in words.items() if any(word in name for word in some_words)), "")
 
 
 @dataclass(frozen=True)
@@ -42,6 +83,13 @@ class LossFacts:
     has_class_weights: bool = False  # Has it a `weight` or a `pos_weight`?
     steepest_from: float = math.inf  # The loss past which its gradient grows no more: 0 for L1
     pulls: tuple[Array, Array] | None = field(default=None, compare=False)  # If a trial has shown them: see `pulls`
+
+    # These are for measuring it
+    is_stock: bool = field(default=False, compare=False, repr=False)  # Is it torch's or fastai's own?
+    is_cross_entropy: bool = field(default=False, compare=False, repr=False)  # Torch's, or its NLL
+    may_divide_by_labels: bool = field(default=True, compare=False, repr=False)
+    class_axis: int | None = field(default=None, compare=False, repr=False)
+    hint: str = field(default="", compare=False, repr=False)
 
     def smoothed(self, shares: Array) -> Array:
         "`shares`, which add up to 1 on the first axis, as label smoothing leaves them."
@@ -59,15 +107,33 @@ class LossFacts:
 
     @classmethod
     def of(cls, loss_func: Any) -> "LossFacts":
-        loss_func = unwrapped(loss_func)[0]
-        if not is_stock(loss_func):
-            return cls()
-        inner = inner_loss(loss_func)
+        "What the class, the name and the settings of `loss_func` show."
+        inner, is_stock, is_cross_entropy = inner_loss(loss_func), _is_stock(loss_func), _is_cross_entropy(loss_func)
         name = getattr(inner, "__name__", type(inner).__name__).lower().replace("_", "").removesuffix("loss")
-        return cls(
-            next((kind for kind, names in _TAKES.items() if name in names), None),
-            option(loss_func, "ignore_index", -100),
-            option(loss_func, "eps" if name == "labelsmoothingcrossentropy" else "label_smoothing", 0.0),
-            any(option(loss_func, weights) is not None for weights in ("weight", "pos_weight")),
-            _steepest_from(name, loss_func),
+        ignored, axis = option(loss_func, "ignore_index"), getattr(loss_func, "axis", 1 if is_cross_entropy else None)
+        facts = cls(
+            ignored=ignored if isinstance(ignored, int) else -100,
+            is_cross_entropy=is_cross_entropy,
+            class_axis=axis if isinstance(axis, int) else None,
+            hint=_hint(name, is_stock),
         )
+        if not is_stock:
+            return facts
+        is_fastais_smoothing = name == "labelsmoothingcrossentropy"
+        return replace(
+            facts,
+            takes=next((kind for kind, names in _TAKES.items() if name in names), None),
+            smoothing=option(loss_func, "eps" if is_fastais_smoothing else "label_smoothing", 0.0),
+            has_class_weights=any(option(loss_func, weights) is not None for weights in ("weight", "pos_weight")),
+            steepest_from=_steepest_from(name, loss_func),
+            is_stock=True,
+            may_divide_by_labels=is_cross_entropy or is_fastais_smoothing,
+        )
+
+    @classmethod
+    def of_config(cls, config: Any, smoothing: float) -> "LossFacts":
+        "Of the loss that a Hugging Face model with this `config` computes."
+        problem = getattr(config, "problem_type", None) or (
+            "regression" if getattr(config, "num_labels", 0) == 1 else ""
+        )
+        return cls(next((kind for kind, names in _TAKES.items() if problem in names), None), smoothing=smoothing)

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/measure/loss_graph.ipynb #135448d2
 import math
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, cast
@@ -16,22 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_dynsample.tensors.graphs import nodes_below
+
 # %% ../../nbs/measure/loss_graph.ipynb #87d6ef1a
 _NEAR = 32  # The nodes below a loss among which its function is looked for
 SOFTMAX, SIGMOID = "NllLoss", "BinaryCrossEntropyWithLogits"  # How the names of their nodes start
 
 
-def _below(top: Any) -> Iterator[Any]:
-    "The nearest first."
-    found = [top]
-    for node in found:
-        if node is not None:
-            yield node
-            found += [below for below, _ in node.next_functions if below not in found]
-
-
 def _near(loss: Tensor, kind: str) -> list[Any]:
-    return [node for node in islice(_below(loss.grad_fn), _NEAR) if node.name().startswith(kind)]
+    return [node for node in islice(nodes_below([loss.grad_fn]), _NEAR) if node.name().startswith(kind)]
 
 
 def saved_weights(loss: Tensor, kind: str, like: Tensor) -> Tensor | None:
@@ -59,10 +51,11 @@ def torch_loss_in(losses: Any, logits: Tensor) -> Any:
     "The loss function of torch's that made `losses` from `logits`, if it has class weights and its graph shows them."
     for kind in (SOFTMAX, SIGMOID) if isinstance(losses, Tensor) and logits.grad_fn is not None else ():
         nodes = _near(losses, kind)
-        if len(nodes) != 1 or logits.grad_fn not in islice(_below(nodes[0]), _NEAR):
+        if len(nodes) != 1 or logits.grad_fn not in islice(nodes_below(nodes), _NEAR):
             continue
         try:
-            if (weights := saved_weights(losses, kind, logits.reshape(len(logits), -1))) is None:
+            weights = saved_weights(losses, kind, logits.reshape(len(logits), -1))
+            if weights is None:
                 continue
             if kind == SIGMOID:
                 return partial(F.binary_cross_entropy_with_logits, pos_weight=weights)

@@ -16,6 +16,7 @@ from torch import Tensor
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.measure.ledger import Ledger
+from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.scores import RowScores
 from fastai_dynsample.measure.tasks import find_logits, find_scorer, logits_in
 from fastai_dynsample.tensors.devices import sent
@@ -74,7 +75,7 @@ class RowRecorder:
         is_open = not (first.logits or first.no_scores)
         self._found_logits = find_logits(first.pred, first.yb, first.losses) if is_open else None
         logits = self.logits_of(first)
-        found = first.no_scores or find_scorer(first.loss_func, logits, first.yb, first.losses)
+        found = first.no_scores or find_scorer(LossFacts.of(first.loss_func), logits, first.yb, first.losses)
         self.scorer, self.unscored = (None, found) if isinstance(found, str) else (found, "")
         self._logits_ndim = getattr(logits, "ndim", 0)
 

@@ -26,6 +26,11 @@ from fastai_dynsample.tensors.trials import attempt, unread
 _LOADED = 256  # Samples that stand for a dataset whose labels are known only by loading them
 
 
+def needs_scale(plan: Plan, rows: Rows) -> bool:
+    "May the step of these `rows` have a factor other than 1?"
+    return plan.equal_weights or plan.needs_gains or rows.gain is not None
+
+
 class StepScale:
     "The factor on the gradient of each step of one fit."
 
@@ -68,7 +73,7 @@ class StepScale:
         parts = [self.divisor.of_rows(target, self.axis).sum() for target in targets if isinstance(target, Tensor)]
         return float(torch.stack(parts).mean()) if parts else 0.0
 
-    def follow(self, plan: Plan, target: Tensor) -> None:
+    def _follow(self, plan: Plan, target: Tensor) -> None:
         "Find the mean part of the divisor, for an epoch whose batches a policy has made."
         if self.divisor is None or plan is self.plan:
             return
@@ -78,8 +83,10 @@ class StepScale:
         elif self.typical is None:
             self.typical = self._of_some_samples() or float(self.divisor.of_rows(target, self.axis).mean())
 
-    def __call__(self, rows: Rows, target: Tensor | None) -> Tensor | float | None:
+    def __call__(self, plan: Plan, rows: Rows, target: Tensor | None) -> Tensor | float | None:
         "None stands for 1. The gates give the real rows `rows.among_real`."
+        if plan.equal_weights and isinstance(target, Tensor):
+            self._follow(plan, target)
         factor, real = None, len(rows.idx) if rows.gain is None else int(np.count_nonzero(rows.gain))
         if rows.gain is not None:
             factor = float(rows.gain.max()) ** self.power * real / len(rows.idx) if real else 0.0

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.measure.tasks import NAME_THE_LOGITS, logits_in
 from fastai_dynsample.tensors.devices import sent
-from fastai_dynsample.tensors.walking import bare, mapped, plain, tensors_in
+from fastai_dynsample.tensors.walking import bare, mapped, place_in, plain
 
 # %% ../../nbs/measure/shift.ipynb #2d664f20
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Shifter:
     def logits_of(pred: Any, choose: Callable[[Any], Any] | None = None) -> Tensor:
         "The part of `pred` that is to be shifted."
         output: Tensor = logits_in(pred, choose)
-        is_part = any(part is output for part in tensors_in(pred))
+        is_part = place_in(pred, output) is not None
         if not is_part or output.ndim not in (1, 2):
             got = f"shape {tuple(output.shape)}." if is_part else f"type {type(pred).__name__}. {NAME_THE_LOGITS}"
             raise ValueError(
@@ -94,7 +94,8 @@ class Shifter:
         if not self.is_needed:
             return pred
         output = self.logits_of(pred, choose)
-        if is_first := self.normalises is None:
+        is_first = self.normalises is None
+        if is_first:
             self.normalises = self.may_normalise and _holds_log_probabilities(output)
         if shift is None:  # A copy shows whether the loss would see a shift
             return mapped(pred, lambda part: part.clone() if part is output else part) if is_first else pred

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.scores import ClassScores, PositionScores, RowScores, TagScores, ValueScores
-from fastai_dynsample.measure.unreduced import inner_loss, is_cross_entropy, is_stock, option
 from fastai_dynsample.tensors.walking import bare, tensors_in
 
 # %% ../../nbs/measure/tasks.ipynb #035014ad
@@ -31,7 +31,8 @@ NAME_THE_LOGITS = (
 def logits_in(pred: Any, choose: Callable[[Any], Any] | None = None) -> Any:
     "The part of a model's output that holds its scores, or the whole output if that is not known."
     if choose is not None:
-        if not isinstance(part := choose(pred), Tensor):
+        part = choose(pred)
+        if not isinstance(part, Tensor):
             raise TypeError(f"The `logits` of UnreducedLoss must give a tensor, got a {type(part).__name__}.")
         return part
     if isinstance(pred, Tensor):
@@ -58,52 +59,40 @@ def _rise_with(losses: Tensor, sizes: Tensor) -> bool:
 class _Batch:
     "A first batch, and what can be asked of it."
 
-    loss_func: Any
+    loss: LossFacts
     pred: Tensor
     target: Tensor
     losses: Tensor | None
-
-    @property
-    def name(self) -> str:
-        inner = inner_loss(self.loss_func)
-        return str(getattr(inner, "__name__", type(inner).__name__)).lower().replace("_", "")
-
-    def named(self, *words: str) -> bool:
-        return any(word in self.name for word in words)
 
     def gives(self, known: Tensor) -> bool:
         "Are the rows' losses in proportion to the sums of these?"
         sums = known.reshape(len(known), -1).sum(1)
         return self.losses is not None and len(sums) >= _LEAST_ROWS and _in_proportion(self.losses, sums)
 
-    @property
-    def ignored(self) -> int:
-        ignored = option(self.loss_func, "ignore_index", None)
-        return ignored if isinstance(ignored, int) else -100
-
     def numbered_classes(self) -> RowScores | None:
-        labels = self.target[self.target != self.ignored]
-        return ClassScores("numbers", self.ignored) if bool((labels < self.pred.shape[1]).all()) else None
+        labels = self.target[self.target != self.loss.ignored]
+        return ClassScores("numbers", self.loss.ignored) if bool((labels < self.pred.shape[1]).all()) else None
 
     def numbered_positions(self) -> RowScores | None:
         pred, target = self.pred, self.target.squeeze(1) if self.target.ndim == self.pred.ndim else self.target
         axes = [axis for axis in sorted({1, pred.ndim - 1}) if pred.movedim(axis, -1).shape[:-1] == target.shape]
-        stated = getattr(self.loss_func, "axis", 1 if is_cross_entropy(self.loss_func) else None)
-        if isinstance(stated, int):
+        stated = self.loss.class_axis
+        if stated is not None:
             axes = [axis for axis in axes if axis == stated % pred.ndim]
         ignored = {axis: self._ignored_along(axis, target.long()) for axis in axes}
-        if not isinstance(stated, int) and (len(axes) > 1 or pred.ndim == 3):  # A language model's loss shifts tokens
+        if stated is None and (len(axes) > 1 or pred.ndim == 3):  # A language model's loss shifts tokens
             axes = [axis for axis in axes if ignored[axis] is not None]
         if len(axes) != 1:
             return None
-        return PositionScores(axes[0], self.ignored if (found := ignored[axes[0]]) is None else found)
+        found = ignored[axes[0]]
+        return PositionScores(axes[0], self.loss.ignored if found is None else found)
 
     def _ignored_along(self, axis: int, target: Tensor) -> int | None:
         "If the losses are the cross-entropy over this axis, the label that they ignore: the stated one, or a class."
         if self.losses is None:
             return None
         n_classes, losses = self.pred.shape[axis], self.losses.float().nan_to_num().unsqueeze(1)
-        labelled = (target >= 0) & (target < n_classes) & (target != self.ignored)
+        labelled = (target >= 0) & (target < n_classes) & (target != self.loss.ignored)
         each = F.cross_entropy(self.pred.movedim(axis, 1).float(), target * labelled, reduction="none") * labelled
 
         def totals(values: Tensor) -> Tensor:
@@ -115,14 +104,13 @@ class _Batch:
         sums, counts = totals(each), totals(labelled.float()).clamp(min=1)
         forms = torch.stack([sums, sums / counts, sums / target[0].numel()])
         fits = torch.isclose(losses, forms, 2e-3, 1e-6).all(1).any(0).tolist()
-        return self.ignored if fits[0] else fits.index(True) - 1 if True in fits else None
+        return self.loss.ignored if fits[0] else fits.index(True) - 1 if True in fits else None
 
     def binary_form(self, pred: Tensor, target: Tensor) -> str | None:
         "Whether each output is the 'logit' or the 'probability' of a yes, if it is either."
-        if self.name in ("bceloss", "binarycrossentropy"):
-            return "probability"
-        if self.named("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin"):
-            return "logit"
+        hint = self.loss.hint
+        if hint in ("probability", "logit"):
+            return hint
         if not bool(((target >= 0) & (target <= 1)).all()):
             return None
         is_one_answer = pred.shape[1] == 1 and bool(((target == 0) | (target == 1)).all())
@@ -134,12 +122,11 @@ class _Batch:
                     return form
             elif self.gives(each):
                 return form
-        return "logit" if self.named("bce", "binarycross") or (is_one_answer and self.named("focal")) else None
+        return "logit" if hint == "binary" or (is_one_answer and hint == "focal") else None
 
     def is_regression(self, pred: Tensor, target: Tensor) -> bool:
-        if (
-            self.losses is None or len(pred) < _LEAST_ROWS or len(torch.unique(target.cpu())) <= 2
-        ):  # Two values are classes
+        are_classes = len(torch.unique(target.cpu())) <= 2
+        if self.losses is None or len(pred) < _LEAST_ROWS or are_classes:
             return False
         misses = (pred - target).abs()
         sizes = misses.sum(1), misses.square().sum(1), F.huber_loss(pred, target, reduction="none").sum(1)
@@ -150,12 +137,12 @@ class _Batch:
         pred, target = (part.float().reshape(len(self.pred), -1) for part in (self.pred, self.target))
         is_flat, is_one = self.pred.ndim <= 2, pred.shape[1] == 1
         values = ValueScores(in_blocks=is_one) if is_flat or is_one else None
-        if is_stock(self.loss_func) and self.named("mse", "l1", "huber"):
+        if self.loss.hint == "distance":
             return values
-        if is_flat and not is_one and not self.named("bce", "binarycross"):
+        if is_flat and not is_one and self.loss.hint not in ("probability", "logit", "binary"):
             entropy = -target * pred.log_softmax(1)
             is_known = self._is_soft(target) and (self.gives(entropy) or self.gives(entropy + target.xlogy(target)))
-            if is_known or is_cross_entropy(self.loss_func):  # The second of those is the KL divergence
+            if is_known or self.loss.is_cross_entropy:  # The second of those is the KL divergence
                 return ClassScores("soft")
         form = self.binary_form(pred, target)
         if form is None and self.is_regression(pred, target):
@@ -164,9 +151,8 @@ class _Batch:
             form = "logit"
         if form is None or is_one:
             return ClassScores(form) if form else None
-        return (
-            TagScores(form == "probability") if is_flat else PositionScores(None, probabilities=form == "probability")
-        )
+        probabilities = form == "probability"
+        return TagScores(probabilities) if is_flat else PositionScores(None, probabilities=probabilities)
 
     @staticmethod
     def _is_soft(target: Tensor) -> bool:
@@ -179,14 +165,14 @@ class _Batch:
         return bool(is_hard and (target.sum(1) != 1).any() and not is_bounded)
 
 
-def find_scorer(loss_func: Any, pred: Any, yb: tuple[Any, ...], losses: Tensor | None) -> RowScores | str:
+def find_scorer(loss: LossFacts, pred: Any, yb: tuple[Any, ...], losses: Tensor | None) -> RowScores | str:
     "The scorer for batches like this one, or else why there is none."
     if not isinstance(pred, Tensor):
         return f"the model returns a {type(pred).__name__}. {NAME_THE_LOGITS}"
     if len(yb) != 1 or not isinstance(yb[0], Tensor):
         return f"a batch has {len(yb)} targets." if len(yb) != 1 else f"the target is a {type(yb[0]).__name__}."
     pred, target, found = bare(pred), bare(yb[0]).to(pred.device), None
-    batch = _Batch(loss_func, pred, target, None if losses is None else losses.to(pred.device))
+    batch = _Batch(loss, pred, target, None if losses is None else losses.to(pred.device))
     with torch.no_grad():
         if pred.shape[:1] != target.shape[:1] or not (pred.ndim and pred.numel() and pred.is_floating_point()):
             found = None
@@ -205,7 +191,8 @@ def find_scorer(loss_func: Any, pred: Any, yb: tuple[Any, ...], losses: Tensor |
 def _places_of_scores(pred: Any, yb: tuple[Any, ...]) -> list[int]:
     "Which tensors of a tuple or a dict could be class scores."
     parts = [] if isinstance(pred, Tensor) else tensors_in(pred)
-    return [place for place, part in enumerate(parts) if isinstance(find_scorer(None, part, yb, None), ClassScores)]
+    scorers = [find_scorer(LossFacts(), part, yb, None) for part in parts]
+    return [place for place, scorer in enumerate(scorers) if isinstance(scorer, ClassScores)]
 
 
 def has_scores(pred: Any, yb: tuple[Any, ...]) -> bool:

@@ -6,303 +6,26 @@
 __all__ = ['UnreducedLoss']
 
 # %% ../../nbs/measure/unreduced.ipynb #4b3e1e96
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from fastai_dynsample.core.checks import function
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.tensors.devices import as_losses, device_in, sent
-from fastai_dynsample.tensors.trials import attempt, untouched
-from fastai_dynsample.tensors.walking import Axes, arrays_in, bare, mapped, plain, take_rows, tensors_in
+from fastai_dynsample.measure.sample_losses import SampleLosses
 
 # %% ../../nbs/measure/unreduced.ipynb #e3d31b51
-class NoSampleLoss(ValueError):
-    "The loss has no value for a single sample."
-
-
-def inner_loss(loss_func: Any) -> Any:
-    "The function or module that does the work inside a flat loss or a partial."
-    return loss_func.func if isinstance(loss_func, BaseLoss | partial) else loss_func
-
-
-def option(loss_func: Any, name: str, default: Any = None) -> Any:
-    "One of a loss's settings."
-    keywords = loss_func.keywords if isinstance(loss_func, partial) else {}
-    return keywords.get(name, getattr(inner_loss(loss_func), name, default))
-
-
-def is_cross_entropy(loss_func: Any) -> bool:
-    "Is it torch's cross-entropy or NLL, whose mean is over the weights of the targets that are not ignored?"
-    inner = inner_loss(loss_func)
-    return isinstance(inner, nn.CrossEntropyLoss | nn.NLLLoss) or inner in (F.cross_entropy, F.nll_loss)
-
-# %% ../../nbs/measure/unreduced.ipynb #2a0a3c0b
-_TRIAL_ROWS = 16
-MADE_IN_THE_MODEL = (
-    "The loss uses a value that the model has worked out for the whole batch, such as its own `loss`, so it has none "
-    "for a single sample. Compute the loss from the logits in `loss_func`, or say how to find each sample's with "
-    "`loss_func=UnreducedLoss(loss_func, per_sample=...)`."
-)
-
-
-class SampleLosses:
-    "Measures each sample's loss by the cheapest route that agrees with taking the rows one at a time."
-
-    logits: Callable[[Any], Any] | None = None
-    sums_copies = False  # Do two copies of a row have twice its loss? Known if they stand in for it
-    axes: Axes | None = None  # Those of the output and the targets, unless they are batch-first
-    as_given: bool | None = None  # Does the loss need the precision that it trains in? None until it has run
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # As it trains in
-
-    def __init__(self, loss_func: Any, per_sample: Callable[..., Any] | None = None) -> None:
-        self.loss_func, self.per_sample = loss_func, per_sample
-        self.reduction, self.route = "mean", ""
-        self.note_reduction()
-
-    def note_reduction(self) -> None:
-        "Follow the loss's reduction, except to 'none', which MixUp and `get_preds` set for a moment."
-        reduction = option(self.loss_func, "reduction", "mean")
-        self.reduction = self.reduction if reduction == "none" else reduction
-
-    def __call__(self, pred: Any, yb: tuple[Any, ...], bs: int | None = None) -> Tensor:
-        if self.route == "direct":  # The usual case, which needs none of the care below
-            return self.direct(pred, yb, bs or len(pred))
-        device = device_in(pred)
-        with torch.no_grad():
-            if self.per_sample is None and is_stock(self.loss_func):
-                return self._measure(plain(pred), plain(yb), bs)
-            with untouched(device, self.per_sample or inner_loss(self.loss_func)):
-                if not self.as_given:
-                    try:
-                        losses, self.as_given = self._measure(plain(pred), plain(yb), bs), False
-                        return sent(losses, device)
-                    except RuntimeError:  # As from a network in half precision
-                        if self.as_given is False:
-                            raise
-                with self.autocast():
-                    pred, yb = mapped((pred, yb), Tensor.detach)
-                    losses, self.as_given = self._measure(pred, yb, bs), True
-                return sent(losses, device)
-
-    def _measure(self, pred: Any, yb: tuple[Any, ...], bs: int | None) -> Tensor:
-        if self.per_sample is not None:
-            return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
-        bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
-        if not self.route and bs == 1 and all(sizes == [1] for part in (pred, *yb) if (sizes := _sizes(part))):
-            return self._reduced(pred, yb).reshape(1)  # One row cannot tell the routes apart, and needs none
-        if not self.route and bs > _TRIAL_ROWS and is_stock(self.loss_func):  # A few rows show the best route
-            attempt(device_in(pred), self._choose, *self._some(pred, yb, slice(_TRIAL_ROWS), bs), _TRIAL_ROWS)
-        losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
-        return losses
-
-    def _some(self, pred: Any, yb: tuple[Any, ...], rows: slice, bs: int) -> tuple[Any, tuple[Any, ...]]:
-        pred, *targets = take_rows((pred, *yb), rows, bs, self.axes)
-        return pred, tuple(targets)
-
-    def _given(self, losses: Any, sizes: list[int]) -> Tensor:
-        result = as_losses(losses)
-        if not any(result.shape in ((bs,), (bs, 1)) for bs in sizes):
-            raise ValueError(
-                f"`per_sample` must give one loss a sample, shape ({sizes[0]},), got shape {tuple(result.shape)}."
-            )
-        return result.reshape(-1).float()
-
-    @contextmanager
-    def _reducing(self, reduction: str) -> Iterator[Callable[..., Any]]:
-        "The loss, with this reduction for the moment."
-        if not hasattr(self.loss_func, "reduction"):
-            yield partial(self.loss_func, reduction="none") if reduction == "none" else self.loss_func
-            return
-        before, self.loss_func.reduction = self.loss_func.reduction, reduction
-        try:
-            yield self.loss_func
-        finally:
-            self.loss_func.reduction = before
-
-    def _reduced(self, pred: Any, yb: tuple[Any, ...]) -> Tensor:
-        with self._reducing(self.reduction) as loss_func:
-            return torch.as_tensor(loss_func(pred, *yb)).as_subclass(Tensor).float().mean()
-
-    def by_rows(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
-        "The definition: one call a sample."
-        return as_losses([self._reduced(*self._some(pred, yb, slice(i, i + 1), bs)) for i in range(bs)])
-
-    def by_pairs(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
-        "For a loss that squeezes the batch axis out of one row: one call on two copies of each sample."
-        return as_losses([self._of_copies(pred, yb, bs, i, 2) for i in range(bs)]) / (2 if self.sums_copies else 1)
-
-    def _of_copies(self, pred: Any, yb: tuple[Any, ...], bs: int, row: int, copies: int) -> Tensor:
-        pred, *targets = take_rows((pred, *yb), torch.full((copies,), row), bs, self.axes)
-        return self._reduced(pred, tuple(targets))
-
-    def _rows_by_pairs(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor | None:
-        "None unless a third copy leaves the loss as it is, or adds as much again. Else it compares the rows."
-        self.sums_copies = False
-        pairs = self.by_pairs(pred, yb, bs)
-        row = int(pairs.nan_to_num().abs().argmax())
-        ratio = float(self._of_copies(pred, yb, bs, row, 3)) / float(pairs[row])
-        if min(abs(ratio - 1), abs(ratio - 1.5)) > 1e-3:
-            return None
-        self.sums_copies = ratio > 1.25
-        return pairs / (2 if self.sums_copies else 1)
-
-    def unreduced(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
-        "One call with `reduction='none'`."
-        with self._reducing("none") as loss_func:
-            return self._fold(loss_func(pred, *yb).as_subclass(Tensor), yb[0] if yb else None, bs)
-
-    def direct(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
-        "fastai's flat cross-entropy, without the copies that it makes to flatten."
-        func, pred, target = self.loss_func.func, plain(bare(pred)), bare(yb[0]).long()
-        pred = pred.movedim(self.loss_func.axis, 1) if pred.ndim > 2 else pred
-        target = target if target.ndim == pred.ndim - 1 else target.reshape(bs, *pred.shape[2:])
-        values = F.cross_entropy(
-            pred,
-            target,
-            func.weight,
-            ignore_index=func.ignore_index,
-            reduction="none",
-            label_smoothing=func.label_smoothing,
-        )
-        return self._fold(values, target, bs)
-
-    def _fold(self, values: Tensor, target: Any, bs: int) -> Tensor:
-        "Reduce each sample's values as the loss would reduce that sample."
-        weight = option(self.loss_func, "weight") if is_cross_entropy(self.loss_func) else None
-        if values.shape == (bs,) and weight is None:
-            return values.float()
-        values = values.reshape(bs, -1).float()
-        if self.reduction in ("sum", "batchmean"):
-            return values.sum(1)
-        ignored = option(self.loss_func, "ignore_index", -100 if is_cross_entropy(self.loss_func) else None)
-        if ignored is None or not isinstance(target, Tensor) or target.is_floating_point():
-            return values.mean(1)
-        target = target.as_subclass(Tensor).reshape(bs, -1).long()
-        counted = target != ignored
-        total = counted.sum(1) if weight is None else (weight[target * counted] * counted).sum(1)
-        return torch.where(total > 0, values.sum(1) / total, 0).as_subclass(Tensor)
-
-    def _choose(self, pred: Any, yb: tuple[Any, ...], bs: int) -> Tensor:
-        "Measure a batch by every route, and keep the best if the batch can tell them apart."
-        device, whole = device_in(pred), self._reduced(pred, yb)
-        slow_route, rows = "by_rows", attempt(device, self.by_rows, pred, yb, bs)
-        if rows is None and bs > 1 and not is_stock(self.loss_func):
-            slow_route, rows = "by_pairs", attempt(device, self._rows_by_pairs, pred, yb, bs)
-        if rows is not None and bs > 1 and not is_stock(self.loss_func) and self._reads_more_rows(pred, yb, bs):
-            rows = None
-        if rows is not None and bs > 1 and self._ignores_the_rows(pred, yb, bs, rows):
-            raise NoSampleLoss(MADE_IN_THE_MODEL)
-        flat = isinstance(self.loss_func, BaseLoss) and type(self.loss_func).__call__ is BaseLoss.__call__
-        direct = flat and type(self.loss_func.func) is nn.CrossEntropyLoss and getattr(pred, "ndim", 0) <= 4
-        names = () if self.axes else ("direct", "unreduced")[not direct :]
-        fast = {name: attempt(device, getattr(self, name), pred, yb, bs) for name in names}
-        fast_routes: dict[str, Tensor] = {name: losses for name, losses in fast.items() if losses is not None}
-        if rows is not None and not whole.isfinite():
-            return torch.as_tensor(rows)
-        route = ""
-        losses: Tensor | None = rows
-        if rows is not None and _accounts_for(rows, float(whole)):
-            rows = rows.to(device)
-            defined = rows.isfinite()
-            agree = (
-                name
-                for name, got in fast_routes.items()
-                if torch.allclose(got[defined], rows[defined], 1e-3, 1e-5 * float(rows[defined].abs().max()))
-            )
-            route = next(agree, slow_route)
-            losses = fast_routes.get(route, rows)
-        elif "unreduced" in fast_routes and self._one_for_each_row(pred, yb, bs):
-            route, losses = "unreduced", fast_routes["unreduced"]
-        if not route or losses is None:
-            name = getattr(self.loss_func, "__name__", type(inner_loss(self.loss_func)).__name__)
-            raise NoSampleLoss(
-                f"The loss ({name}) has no value for a single sample, or its inputs are not batch-first. Say how to "
-                "find one with `loss_func=UnreducedLoss(loss_func, per_sample=...)`, or use a policy that needs no "
-                "losses."
-            )
-        if bs > 1 and whole != 0:
-            self.route = route
-        return losses
-
-    def _reads_more_rows(self, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
-        "Does the loss get some of the batch from elsewhere? One row broadcasts against that, but two or three do not."
-        pred, *targets = take_rows((pred, *yb), torch.arange(3 if bs == 2 else 2) % bs, bs, self.axes)
-        return attempt(device_in(pred), self._reduced, pred, tuple(targets)) is None
-
-    def _ignores_the_rows(self, pred: Any, yb: tuple[Any, ...], bs: int, rows: Tensor) -> bool:
-        "Does the loss just pass on a number from the output? Then it is the same for each row, whatever they hold."
-        if not any(part.numel() == 1 for part in tensors_in(pred)) or not bool((rows == rows[0]).all()):
-            return False
-        blanked = mapped(pred, lambda part: part * torch.nan if part.numel() > 1 and part.is_floating_point() else part)
-        again = attempt(device_in(pred), self._reduced, blanked, yb)
-        return again is not None and bool(again.isfinite()) and bool(again != 0)
-
-    def _one_for_each_row(self, pred: Any, yb: tuple[Any, ...], bs: int) -> bool:
-        "Does the unreduced loss give one value a row, as a contrastive loss may, and not one a pair or a class?"
-
-        def shape(size: int) -> Any:
-            with self._reducing("none") as loss_func:
-                return loss_func(*take_rows((pred, *yb), slice(size), bs)).shape
-
-        return bs > 1 and all(attempt(device_in(pred), shape, size) == (size,) for size in (bs, bs - 1))
-
-
 def sample_losses_of(wrapper: "UnreducedLoss") -> SampleLosses:
     "What finds each sample's loss for `wrapper`."
-    return wrapper._meter
+    return wrapper._sample_losses
 
 
 def unwrapped(loss_func: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     "The loss inside an `UnreducedLoss` and its `logits`, or else `loss_func` itself."
     if isinstance(loss_func, UnreducedLoss):
-        return loss_func.loss_func, sample_losses_of(loss_func).logits
+        return loss_func.loss_func, loss_func._logits
     return loss_func, None
-
-
-def _sizes(obj: Any) -> list[int]:
-    "The length of the first tensor in `obj`, if it has one."
-    return [len(leaf) for leaf in arrays_in(obj) if leaf.ndim][:1]
-
-
-def is_stock(loss_func: Any) -> bool:
-    "Is it torch's or fastai's, with no network of the user's inside, as a GAN's loss has?"
-    inner = inner_loss(loss_func)
-    has_network = isinstance(inner, nn.Module) and any(True for part in inner.children() for _ in part.parameters())
-    return str(getattr(inner, "__module__", "")).startswith(("torch.nn.", "fastai.")) and not has_network
-
-
-def adds_up(loss_func: Any, pred: Any, yb: tuple[Any, ...], bs: int, axes: Axes | None = None) -> bool | None:
-    "Is the loss a sum over the `bs` rows? A user's own is tried on the batch and on two copies. None if unclear."
-    reduction, batch = option(loss_func, "reduction"), plain((pred, *yb))
-    if is_stock(loss_func):
-        return bool(reduction == "sum")
-    with torch.no_grad(), untouched(device := device_in(pred), inner_loss(loss_func)):
-        doubled = attempt(device, take_rows, batch, torch.arange(2 * bs) % bs, bs, axes)
-        ratio = attempt(device, lambda: float(loss_func(*doubled)) / float(loss_func(*batch)))
-    if ratio is not None and min(abs(ratio - 1), abs(ratio - 2)) < 0.05:
-        return bool(ratio > 1.5)
-    if reduction is not None:
-        return bool(reduction == "sum")
-    return False if ratio is not None and ratio < 1.5 else None
-
-
-def _accounts_for(rows: Tensor, whole: float) -> bool:
-    "Could the batch's loss be a mean, a sum, or something in between, of the losses of its rows?"
-    rows = rows[rows.isfinite()]
-    if not len(rows):
-        return False
-    low, high, total = float(rows.min()), float(rows.max()), float(rows.sum())
-    slack = 0.02 * abs(whole) + 1e-30
-    if high - low <= 1e-6 * abs(high):
-        return min(abs(whole - high), abs(whole - total)) <= slack
-    return min(low, total) - slack <= whole <= max(high, total) + slack
 
 # %% ../../nbs/measure/unreduced.ipynb #906f4881
 class UnreducedLoss(nn.Module):
@@ -320,17 +43,17 @@ class UnreducedLoss(nn.Module):
         function("per_sample", per_sample)
         function("logits", logits)
         if isinstance(loss_func, UnreducedLoss):
-            inner = sample_losses_of(loss_func)
-            loss_func, per_sample, logits = loss_func.loss_func, per_sample or inner.per_sample, logits or inner.logits
+            per_sample, logits = per_sample or loss_func._sample_losses.per_sample, logits or loss_func._logits
+            loss_func = loss_func.loss_func
         self.loss_func: Any = loss_func
         self.losses: Tensor | None = None
-        self._meter: SampleLosses = SampleLosses(loss_func, per_sample)
-        self._meter.logits = logits
+        vars(self)["_logits"] = logits  # It may be a module, which is not to become a part of this one
+        self._sample_losses: SampleLosses = SampleLosses(loss_func, per_sample)
 
     def forward(self, pred: Any, *yb: Any, **kwargs: Any) -> Any:
         loss = self.loss_func(pred, *yb, **kwargs)
-        self._meter.note_reduction()
-        self.losses = self._meter(pred, yb)
+        self._sample_losses.note_reduction()
+        self.losses = self._sample_losses(pred, yb)
         return loss
 
     def to(self, *args: Any, **kwargs: Any) -> "UnreducedLoss":
@@ -349,19 +72,19 @@ class UnreducedLoss(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         "A setting that the wrapped loss has, such as `reduction` or `thresh`, is set there."
-        if "_meter" in self.__dict__ and name not in (*self.__dict__, "loss_func") and hasattr(self.loss_func, name):
+        if (
+            "_sample_losses" in self.__dict__
+            and name not in (*self.__dict__, "loss_func")
+            and hasattr(self.loss_func, name)
+        ):
             setattr(self.loss_func, name, value)
-            self._meter.note_reduction()
+            self._sample_losses.note_reduction()
         else:
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        given = {"per_sample": self._meter.per_sample, "logits": self._meter.logits}
-        return to_pickle({**vars(self), "losses": None, "_meter": given})
+        return to_pickle({**vars(self), "losses": None, "_sample_losses": self._sample_losses.per_sample})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = from_pickle("UnreducedLoss", state)
-        given = state.pop("_meter")
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._meter = SampleLosses(self.loss_func, given["per_sample"])
-        self._meter.logits = given["logits"]
+        super().__setstate__(from_pickle("UnreducedLoss", state))  # type: ignore[no-untyped-call]
+        vars(self)["_sample_losses"] = SampleLosses(self.loss_func, vars(self)["_sample_losses"])

@@ -66,7 +66,7 @@ def _policy(state: dict[str, Any]) -> dict[str, Any]:
 @upgrades("pickled UnreducedLoss")
 def _unreduced_loss(state: dict[str, Any]) -> dict[str, Any]:
     meter = vars(state["_meter"])
-    return {**state, "_meter": {"per_sample": meter["per_sample"], "logits": meter.get("logits")}}
+    return {**_without(state, "_meter"), "_sample_losses": meter["per_sample"], "_logits": meter.get("logits")}
 
 
 @upgrades("pickled IndexedDL")

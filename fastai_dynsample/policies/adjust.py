@@ -103,8 +103,7 @@ class AdjustLogits(SamplePolicy):
         self,
         prior: str | Mapping[Any, float] = "even",  # 'even', 'natural' (as in the training set), or {class: share}
         *,
-        strength: float
-        | None = None,  # From the training set's shares (0) to `prior` (1). None is 1, or 0.5 for even tags
+        strength: float | None = None,  # From the natural shares (0) to `prior` (1). None is 1, or 0.5 for even tags
         labels: Any = None,  # A column name, an array or a function of the item. By default, the dataset's targets
         multi_label: bool | None = None,  # True for a sigmoid on each output, False for a softmax. None detects it
         seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
@@ -142,7 +141,8 @@ class AdjustLogits(SamplePolicy):
         values = ctx.values(self.labels, "labels") if are_given else ctx.labels
         is_rows = values.size > len(values) or isinstance(values[ctx.pool[0]], tuple)
         for_sigmoids = ctx.loss.takes == "sigmoid" if self.multi_label is None else self.multi_label
-        if (soft := _soft_targets(values, for_sigmoids, ctx)) is not None:
+        soft = _soft_targets(values, for_sigmoids, ctx)
+        if soft is not None:
             self._targets, has_tags = soft, False
         else:
             found = as_labels("labels", values, ctx.pool)
@@ -158,7 +158,8 @@ class AdjustLogits(SamplePolicy):
             self._is_multi_label = has_tags
 
     def check_first_batch(self, idx: Array, target: Array) -> None:
-        if not (differ := self._targets.differ(idx, target)).any():
+        differ = self._targets.differ(idx, target)
+        if not differ.any():
             return
         may_be_renumbered = self.labels is not None and not self._knows_the_loss and target.size == len(idx)
         if may_be_renumbered and self._targets.idx is None and not np.ptp(target.ravel() - self._targets.outputs[idx]):
@@ -179,7 +180,8 @@ class AdjustLogits(SamplePolicy):
         else:
             names = ctx.vocab or range(len(self._known))
             shares[outputs] = for_classes("prior", self.prior, [names[output] for output in outputs], names)
-        if self._is_multi_label and (most := shares[outputs].max()) >= 1:
+        most = shares[outputs].max()
+        if self._is_multi_label and most >= 1:
             raise ValueError(f"For tags, `prior` holds the share of samples with each, below 1, got {most:g}.")
         return shares_of(shares, 1, self._is_multi_label)
 

@@ -64,7 +64,7 @@ class BalanceClasses(TakesTurns):
         super().__init__(seed=seed, start=start, end=end)
         self.mode, self.ratio = choice("mode", mode, ("under", "over", "both")), number("ratio", ratio, 1)
         self.strength, self.labels = strength if callable(strength) else number("strength", strength, 0, 1), labels
-        if (self.ratio != 1) + (shares is not None) + (per_class is not None) > 1:
+        if sum([self.ratio != 1, shares is not None, per_class is not None]) > 1:
             raise ValueError("`ratio`, `shares` and `per_class` each set the sizes of the classes. Give only one.")
         if within is not None:
             self.within = within
@@ -117,7 +117,8 @@ class BalanceClasses(TakesTurns):
                 "`ratio`, or pass one class for each sample as `labels=`."
             )
         strata = None if self.within is None else check_names("within", ctx.groups(self.within, "within"), ctx.pool)
-        if strata is not None and (lacking := gaps(found, strata, ctx.pool)):
+        lacking = "" if strata is None else gaps(found, strata, ctx.pool)
+        if lacking:
             warn(f"Some values of `within` lack a class, and are balanced among the classes that they have: {lacking}.")
         cells = Cells.of(found, strata, ctx.pool, ctx.n)
         self._split = None if len(ctx.pool) == ctx.n else ctx.pool
@@ -129,15 +130,13 @@ class BalanceClasses(TakesTurns):
     def _warn_if_one_class_rules(self, classes: Classes, goal: Array) -> None:
         "Say so if the rarest class takes the epoch, or leaves little of it."
         sizes, at = classes.sizes, int(classes.sizes.argmin())
-        rarest, is_combined = (
-            f"{classes.names[at]!r} has only {sizes[at]} sample(s)",
-            isinstance(classes.names[at], tuple),
-        )
+        rarest = f"{classes.names[at]!r} has only {sizes[at]} sample(s)"
+        is_combined = isinstance(classes.names[at], tuple)
         is_cut = self.mode == "under" and self.per_class is None and goal.sum() < _LEAST_KEPT * sizes.sum()
         if is_cut and (sizes[at] < _RARE or is_combined):
-            by_stratum = "To balance inside each value of a column, pass it as `within=`. " * (
-                is_combined and self.within is None
-            )
+            by_stratum = ""
+            if is_combined and self.within is None:
+                by_stratum = "To balance inside each value of a column, pass it as `within=`. "
             warn(
                 f"Class {rarest}, so 'under' keeps {goal.sum():.0f} of {sizes.sum()} in an epoch. {by_stratum}Check "
                 "that class's labels, raise `ratio`, or use the mode 'both'."
@@ -155,9 +154,8 @@ class BalanceClasses(TakesTurns):
         if self.shares is not None:
             return quotas.shared_sizes(sizes, for_classes("shares", self.shares, names)[cells.labels], mode, strata)
         if isinstance(self.per_class, dict):
-            return quotas.counted_sizes(
-                sizes, for_classes("per_class", self.per_class, names)[cells.labels], mode, strata
-            )
+            by_cell = for_classes("per_class", self.per_class, names)[cells.labels]
+            return quotas.counted_sizes(sizes, by_cell, mode, strata)
         if self.per_class is not None:
             counts = None if self.per_class == "median" else np.full(len(sizes), self.per_class)
             return quotas.counted_sizes(sizes, counts, mode, strata)
@@ -194,14 +192,10 @@ class BalanceClasses(TakesTurns):
         wanted = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (goal.sizes - sizes)
         exact = self._possible(wanted, left, cells)
         size = ctx.resized(round(exact.sum())) if exact.any() else 0
-        is_plain = self.within is None and self.shares is None
-        if is_plain and quotas.may_round_first(exact, size):
-            exact = self._possible(quotas.apportion(wanted, round(wanted.sum()), rng), left, cells)
-            counts = quotas.apportion(exact, ctx.resized(int(exact.sum())) if exact.any() else 0, rng)
-        else:
-            spares = self.mode == "under" and self.shares is None  # Then `drop_last` does not trim in proportion
-            counts = quotas.round_shares(exact, size if spares else ctx.kept(size), rng, by_lot=self.within is not None)
-        if (kept := ctx.kept(int(counts.sum()))) < counts.sum() or is_plain:  # Seeded plans count on its draws
+        spares = self.mode == "under" and self.shares is None  # Then `drop_last` does not trim in proportion
+        counts = quotas.round_shares(exact, size if spares else ctx.kept(size), rng, by_lot=self.within is not None)
+        kept = ctx.kept(int(counts.sum()))
+        if kept < counts.sum():
             counts = quotas.trim(counts, kept, self._spare(counts, left, cells), rng)
         self._latest = cells, exact if counts.sum() >= size else counts * (exact.sum() / size)
         return Quotas(cells.classes, counts, each_batch=self.shares is not None)

@@ -63,7 +63,8 @@ class BatchByBin(SamplePolicy):
                 "`sizes` counts consecutive rows, but the training split is shuffled, as RandomSplitter leaves it. "
                 "Pass `bins` instead, or sort the split."
             )
-        if sum(sizes) not in (accepted := sorted({len(ctx.pool), ctx.n, ctx.source_size})):
+        accepted = sorted({len(ctx.pool), ctx.n, ctx.source_size})
+        if sum(sizes) not in accepted:
             raise ValueError(
                 f"`sizes` must add up to the number of samples, {' or '.join(map(str, accepted))}, but they add up to "
                 f"{sum(sizes)}."
@@ -77,16 +78,13 @@ class BatchByBin(SamplePolicy):
             found = check_names("bins", ctx.groups(self.bins, "bins"), ctx.pool, may_be_blank=True)
         else:
             found = ctx.groups(self._consecutive(self.sizes, ctx), "sizes")
-        self._bins = found.in_sorted_order()[0] if self.shuffle_bins else _in_order(found)
+        self._bins = _in_order(found)
 
     def arrange_batches(self, idx: Array, ctx: Context) -> Batches:
         bins = self._bins[idx]
         sizes = np.bincount(bins)
-        if (
-            self.last == "drop"
-            and sizes.max() >= ctx.bs
-            and (small := np.count_nonzero((sizes > 0) & (sizes < ctx.bs)))
-        ):
+        small = np.count_nonzero((sizes > 0) & (sizes < ctx.bs))
+        if self.last == "drop" and small and sizes.max() >= ctx.bs:
             warn(f"With last='drop', {small} bins do not train: the epoch has less than a batch of {ctx.bs} from each.")
         plan = cut_bins(idx[stable_order(bins)], sizes, ctx.bs, self.last, min(self.min_bs, ctx.bs))
         plan = by_length(plan, Layout(ctx.bs, ctx.shuffle, lengths=ctx.lengths), ctx.rng)

@@ -38,10 +38,8 @@ class CycleClasses(TakesTurns):
         end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
-        self.classes_per_batch, self.per_class = (
-            whole("classes_per_batch", classes_per_batch),
-            whole("per_class", per_class),
-        )
+        self.classes_per_batch = whole("classes_per_batch", classes_per_batch)
+        self.per_class = whole("per_class", per_class)
         self.labels, self.shuffle = labels, shuffle
         self.n_batches = None if n_batches is None else whole("n_batches", n_batches)
 

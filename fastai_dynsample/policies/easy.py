@@ -7,6 +7,7 @@ __all__ = ['SkipEasy']
 
 # %% ../../nbs/policies/easy.ipynb #01f54337
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -30,6 +31,23 @@ _LONGEST_WAIT = 8  # In epochs, at a budget of 1
 _NEARLY_DUE, _DUE_CLAIM = 0.75, 3  # From this share of that wait on, a sample claims more than any credit can
 _AUTO_MEMORY = 0.4  # As `_MEMORY`, under 'auto'
 _WORTHWHILE = 0.97  # 'auto' leaves an epoch alone if it needs more than this share
+
+
+@dataclass(eq=False)
+class _Budget:
+    "What `SkipEasy` has decided of one epoch."
+
+    full: int = 0  # The samples that it would have without this policy
+    share: float = 1.0
+    skipped_per_visit: float = 0.0
+    need: Array | None = None  # From sizing the epoch until drawing it
+    owed: Array | None = None  # Each sample's credit and rate together, if it drew the epoch
+    weights: Array | None = None  # Those that it gave under 'auto'
+
+    @classmethod
+    def of(cls, ctx: Context) -> "_Budget":
+        budget: _Budget = ctx.notes.setdefault("budget", cls())
+        return budget
 
 
 def _need(smooth: Array) -> Array:
@@ -125,8 +143,9 @@ class SkipEasy(SamplePolicy):
 
     def _auto_share(self, ctx: Context) -> float:
         counts, _, codes = _by_class(ctx.natural_quotas or Quotas(None, np.ones(1)), ctx)
-        need = ctx.notes["need"] = self._needs(ctx)
-        return share if (share := enough_share(need, codes, counts)) < _WORTHWHILE else 1.0
+        need = _Budget.of(ctx).need = self._needs(ctx)
+        share = enough_share(need, codes, counts)
+        return share if share < _WORTHWHILE else 1.0
 
     def resize_epoch(self, size: int, ctx: Context) -> int:
         "This epoch's share of the budget. Rounding errors do not add up over the fit."
@@ -134,43 +153,40 @@ class SkipEasy(SamplePolicy):
             share, done = self._auto_share(ctx), 0
         else:
             share, done = self.budget, sum(map(ctx.acts_in, range(ctx.epoch)))
-        ctx.notes["full size"], ctx.notes["share"] = size, share
         exact, step = ctx.kept(size) * share, ctx.bs * ctx.world_size
         unit = step if ctx.drop_last and exact >= step else 1
         resized = max(1, round(exact * (done + 1) / unit) - round(exact * done / unit)) * unit
-        ctx.notes["skipped a visit"] = ctx.kept(size) / resized - 1
+        budget = _Budget.of(ctx)
+        budget.full, budget.share, budget.skipped_per_visit = size, share, ctx.kept(size) / resized - 1
         return resized
 
     def _rates(self, counts: Array, codes: Array | None, ctx: Context) -> tuple[Array, Array]:
         "The rates of the pool, whose classes are `codes`, and each class's rate without this policy."
         assert ctx.quotas is not None
+        budget = _Budget.of(ctx)
         left = np.array([len(ctx.pool)]) if codes is None else np.bincount(codes, minlength=len(counts))
         mean, most_visits = counts / np.maximum(left, 1), ctx.quotas.most_visits
-        usual = mean * max(1, ctx.notes["full size"] / max(counts.sum(), 1))
+        usual = mean * max(1, budget.full / max(counts.sum(), 1))
         caps = np.minimum(_MOST_VISITS * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
         floor = np.minimum(usual * (0 if self.budget == "auto" else self.budget) * _FLOOR, mean)
-        need = ctx.notes.pop("need") if "need" in ctx.notes else self._needs(ctx)
+        need, budget.need = self._needs(ctx) if budget.need is None else budget.need, None
         rate = fill(need, counts - floor * left, codes, caps - floor)
         rate += per_row(floor.astype(np.float32), codes)
         return np.minimum(rate, per_row(caps.astype(np.float32), codes), out=rate), usual
 
-    def rate(self, ctx: Context) -> Array:
-        "The rates that `draw_samples` follows."
-        counts, _, codes = _by_class(ctx.quotas, ctx)
-        return _scattered(self._rates(counts, codes, ctx)[0], ctx.pool, ctx.n, 0)
-
     def draw_samples(self, ctx: Context) -> tuple[Array, Array] | None:
-        if (is_auto := self.budget == "auto") and ctx.notes["share"] == 1:
-            del ctx.notes["need"]
+        is_auto, budget = self.budget == "auto", _Budget.of(ctx)
+        if is_auto and budget.share == 1:
+            budget.need = None
             return None
         pool, (counts, classes, codes) = ctx.pool, _by_class(ctx.quotas, ctx)
         rate, usual = self._rates(counts, codes, ctx)
         # Equal credits would keep samples of equal loss in step, all skipping the same epochs.
         credit = self._credit if self._credit.any() else ctx.rng.random(ctx.n, np.float32) - np.float32(0.5)
-        owed = ctx.notes["owed"] = credit + _scattered(rate, pool, ctx.n, 0)
+        owed = budget.owed = credit + _scattered(rate, pool, ctx.n, 0)
         claim = pick(owed, pool) - np.floor(rate)
         # Whoever nears the longest wait goes first, the longest waiting foremost.
-        limit = math.ceil(_LONGEST_WAIT / ctx.notes["share"]) / np.clip(usual, 1e-9, 1)
+        limit = math.ceil(_LONGEST_WAIT / budget.share) / np.clip(usual, 1e-9, 1)
         waited = (ctx.stats.epochs - pick(ctx.stats.last_epoch, pool)).astype(np.float32)
         waited /= per_row(limit.astype(np.float32), codes)
         late = np.flatnonzero(waited >= _NEARLY_DUE)
@@ -178,7 +194,7 @@ class SkipEasy(SamplePolicy):
         drawn = draw_by_claim(rate, claim, pool, codes, counts, ctx.rng)
         weights = _correction(_scattered(rate, pool, ctx.n, 1), drawn, classes, counts, in_full=is_auto)
         if is_auto:
-            ctx.notes["weights"] = weights
+            budget.weights = weights
         return drawn, weights
 
     def loss_weight(self, ctx: Context) -> Array | None:
@@ -192,8 +208,9 @@ class SkipEasy(SamplePolicy):
         return before
 
     def _learn_relative(self, ctx: Context) -> None:
-        visits, own = ctx.visits, ctx.notes.get("weights")
-        if visits.loss is not None and (finite := np.isfinite(visits.loss)).any():
+        visits, own = ctx.visits, _Budget.of(ctx).weights
+        finite = np.isfinite(np.nan if visits.loss is None else visits.loss)
+        if visits.loss is not None and finite.any():
             idx = visits.idx[finite]
             own = None if own is None else own[idx]
             losses = np.minimum(tamed(visits.loss[finite]), np.float32(ctx.loss.steepest_from))
@@ -209,10 +226,11 @@ class SkipEasy(SamplePolicy):
             if ctx.visits.rescaled:
                 self._smooth[:] = np.nan
             self._smooth_in(measured, tamed(ctx.stats.loss[measured]), _MEMORY)
-        self._trained += (trained := len(ctx.visits.idx))
-        if "owed" in ctx.notes:
-            self._skipped += trained * ctx.notes["skipped a visit"]
-            self._credit = ctx.notes.pop("owed")
+        budget, trained = _Budget.of(ctx), len(ctx.visits.idx)
+        self._trained += trained
+        if budget.owed is not None:
+            self._skipped += trained * budget.skipped_per_visit
+            self._credit, budget.owed = budget.owed, None
             np.subtract.at(self._credit, ctx.drawn, np.float32(1))
             np.clip(self._credit, -1, 1, out=self._credit)
 

@@ -33,7 +33,8 @@ def _as_lengths(given: Array, ctx: Context) -> Array:
         )
     given = inside("lengths", given, ctx.allowed)
     lengths = as_numbers("lengths", given, strict=False).astype(np.float64)
-    if len(bad := np.flatnonzero(ctx.allowed & ~(np.isfinite(lengths) & (lengths > 0)))):
+    bad = np.flatnonzero(ctx.allowed & ~(np.isfinite(lengths) & (lengths > 0)))
+    if len(bad):
         raise ValueError(
             f"`lengths` must hold a number above 0 for each sample, such as its count of tokens, but "
             f"{_first_of(bad, ctx)} has {given[bad[:1]].tolist()[0]!r:.60}."
@@ -90,7 +91,8 @@ class BatchByLength(SamplePolicy):
         if self.max_tokens is None or self._lengths.values[0] <= self.max_tokens:
             return
         lengths = self._lengths.values[self._lengths.codes]
-        if len(bad := np.flatnonzero(ctx.allowed & (lengths > self.max_tokens))):
+        bad = np.flatnonzero(ctx.allowed & (lengths > self.max_tokens))
+        if len(bad):
             raise ValueError(
                 f"`max_tokens` is {self.max_tokens:.10g}, but {_first_of(bad, ctx)} has length {lengths[bad[0]]:.10g}. "
                 f"Truncate the long samples, or raise `max_tokens` to at least {lengths[bad].max():.10g}."

@@ -101,7 +101,8 @@ class PruneSamples(SamplePolicy):
         if self.when is None:
             return np.zeros(stats.n, bool)
         hit = mask("when", self.when(stats), stats.n).copy()
-        if self._stops_at_nan and not hit.any() and 0 < len(measured := np.flatnonzero(stats.has_loss)) < stats.n:
+        if self._stops_at_nan and not hit.any() and 0 < np.count_nonzero(stats.has_loss) < stats.n:
+            measured = np.flatnonzero(stats.has_loss)
             try:
                 hit[measured] = mask("when", self.when(only_of(stats, measured)), len(measured))
             except (ValueError, IndexError) as error:

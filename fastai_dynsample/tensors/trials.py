@@ -79,7 +79,8 @@ class _StandIns:
                 self.undo.callback(store.clear)
 
     def cover(self, owner: Any) -> None:
-        if id(owner) in self.owners or not isinstance(state := getattr(owner, "__dict__", None), dict):
+        state = getattr(owner, "__dict__", None)
+        if id(owner) in self.owners or not isinstance(state, dict):
             return
         self.owners.add(id(owner))
         self.undo.callback(_put_back, state, dict(state))

@@ -64,6 +64,11 @@ def arrays_in(obj: Any) -> list[Any]:
     return leaves(obj, (Tensor, np.ndarray))
 
 
+def place_in(obj: Any, part: Any) -> int | None:
+    "Which of the tensors inside `obj` is `part`, if any."
+    return next((place for place, other in enumerate(tensors_in(obj)) if other is part), None)
+
+
 def mapped(obj: Any, change: Callable[[Tensor], Any]) -> Any:
     "`obj` with `change` applied to each tensor inside it."
     return change(obj) if isinstance(obj, Tensor) else rebuilt(obj, lambda part: mapped(part, change))

@@ -6,39 +6,28 @@
 __all__ = []
 
 # %% ../../../nbs/adapters/learner/adapter.ipynb #9e8f18a3
-from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.data.load import DataLoader
 
 from fastai_dynsample.adapters.learner.column import SamplesColumn, column_place
-from fastai_dynsample.adapters.learner.examination import Examination
 from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
-from fastai_dynsample.adapters.learner.mixing import Mixing
-from fastai_dynsample.adapters.learner.reporter import BatchReporter, check_order, real_loss, unmix_loss
-from fastai_dynsample.adapters.learner.scale import LearnerScale, loss_identity, pulls_of
-from fastai_dynsample.adapters.learner.weighing import Weigher, check_shift_trains
+from fastai_dynsample.adapters.learner.loss import loss_of, unmix_loss
+from fastai_dynsample.adapters.learner.step import LearnerStep
 from fastai_dynsample.core.checks import callers
-from fastai_dynsample.core.plan import Plan, Rows
+from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.binding import refuse_repeats
-from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in, wish_for_losses
+from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in
 from fastai_dynsample.engine.record import record_of
-from fastai_dynsample.engine.run import PlannedEpoch, Run
+from fastai_dynsample.engine.run import Run
 from fastai_dynsample.engine.snapshot import stand_in
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.measure.loss_facts import LossFacts
-from fastai_dynsample.measure.recorder import BatchResult
-from fastai_dynsample.measure.tasks import logits_in
-from fastai_dynsample.measure.unreduced import unwrapped
-from fastai_dynsample.tensors.devices import device_in, sent
 
 # %% ../../../nbs/adapters/learner/adapter.ipynb #15738989
 class Resumer(Callback):
@@ -63,21 +52,22 @@ def _is_frozen_start(learn: Any) -> bool:
 class LearnerAdapter:
     "Handles one fit's events on behalf of its policies."
 
-    EVENTS = frozenset(
-        ["before_fit", "before_train", "after_pred", "after_loss", "before_backward", "after_train"]
-        + ["after_cancel_epoch", "after_validate", "after_fit"]
-    )
+    _OF_A_STEP = frozenset(["after_pred", "after_loss", "before_backward"])
+    EVENTS = _OF_A_STEP | {
+        "before_fit",
+        "before_train",
+        "after_train",
+        "after_cancel_epoch",
+        "after_validate",
+        "after_fit",
+    }
 
     def __init__(self, learn: Any) -> None:
         self.learn, self.is_trial = learn, is_lr_find(learn)
         self.made_for: list[Any] = []  # The loader, its settings and the policies that `run` was made for
         self.column: SamplesColumn | None = None
-        self.epoch: PlannedEpoch | None = None  # The one that is training
-        self.rows: Rows | None = None  # Of the batch that is training
-        self.own_pred: Any = None  # The model's output, while the loss is given shifted logits
-        self.first_step: Examination | None = None  # Of the run's first batch, until it has its loss
-        self.mixing = Mixing(learn)
-        self.factor: Any = None  # On the gradient of the batch that is training
+        self.step: LearnerStep | None = None  # Made with the run
+        self.is_training = False  # Has an epoch begun that is yet to be recorded?
         self.samples: int | None = None  # Of the latest epoch
 
     @classmethod
@@ -94,9 +84,10 @@ class LearnerAdapter:
         if event in ("before_fit", "before_train"):
             for member in policies_in(learn.cbs):
                 record_of(member).adapter = adapter
-        if adapter is not None:
+        handler = adapter.step if adapter is not None and event in cls._OF_A_STEP else adapter
+        if handler is not None:
             try:
-                getattr(adapter, event)()
+                getattr(handler, event)()
             except BaseException:
                 unmix_loss(learn)
                 raise
@@ -126,7 +117,7 @@ class LearnerAdapter:
             self.layout = self.data.layout_for(policies, ranks.world)
 
         ranks.together(read_data)
-        catalog, loss = self.data.catalog, LossFacts.of(real_loss(learn)[0])
+        catalog, loss = self.data.catalog, LossFacts.of(loss_of(learn).func)
         if self.is_trial:
             stand_ins = [stand_in(policy) for policy in policies]
             self.run = Run(partial(Team, stand_ins, catalog, self.layout, 1, loss=loss), ranks)
@@ -136,11 +127,7 @@ class LearnerAdapter:
             if not _is_frozen_start(learn):
                 self.run.team.warn_idle()
             self._follow_start_epoch()
-        tfms = getattr(getattr(self.data.dl, "after_batch", None), "fs", ())
-        self.reporter = BatchReporter(learn, wish_for_losses([*policies, *tfms]))
-        self.weigher, self.has_examined = Weigher(learn), False
-        self.scale = LearnerScale(learn, catalog, self.data.feed.load)
-        self.pulls_are_of: tuple[int, int] | None = None  # A `loss_identity`
+        self.step = LearnerStep(learn, self.run, self.data)
         self.data.feed.device = learn.dl.device if is_a(learn.dl, "DistributedDL") else None
 
     def _follow_start_epoch(self) -> None:
@@ -178,15 +165,15 @@ class LearnerAdapter:
                 bookmark = cb.before_plan(self)
         plan, length = self._plan()
         run.begin_epoch()
-        self.epoch, self.weigher.is_due = run.epoch, True
-        self.weigher.is_strict, weights = run.has_own_weights, run.upcoming().draft.weights
-        self.weigher.has_zeros = not self.has_examined and weights is not None and not weights.all()
-        learn.dl = View(self.data.dl, lambda: self._batches(plan, bookmark), length)
+        assert self.step is not None
+        self.is_training = True
+        learn.dl = View(self.data.dl, partial(self.step.batches, plan, bookmark), length)
 
     def _plan(self) -> tuple[Plan | None, int]:
         "The batches to load, and how many each rank gets."
         learn, run = self.learn, self.run
-        if (plan := run.plan_together()) is None or (self.is_trial and not plan.steps):
+        plan = run.plan_together()
+        if plan is None or (self.is_trial and not plan.steps):
             return self.data.own_order(learn.dl, run.ranks)
         if self.is_trial:  # lr_find counts on epochs of the stock length
             length = len(learn.dl) or plan.steps
@@ -195,105 +182,9 @@ class LearnerAdapter:
             raise CancelFitException
         return plan, plan.steps
 
-    def _batches(self, plan: Plan | None, bookmark: Bookmark) -> Iterator[Any]:
-        learn, run = self.learn, self.run
-        may_weigh = self.weigher.is_strict or (plan is not None and plan.pads)
-        try:
-            with self.mixing.watching() if may_weigh else nullcontext():
-                for rows, batch in self.data.feed.batches(plan, run.ranks.rank, run.stats, bookmark):
-                    self.rows, run.step = rows, bookmark.step
-                    self.mixing.end_batch()
-                    learn.sample_idx = torch.from_numpy(rows.idx.copy())
-                    if not run.has_recorded:
-                        last = batch[-1] if isinstance(batch, tuple | list) else None
-                        self.loaded_target = last.clone() if isinstance(last, torch.Tensor) else None
-                    yield batch
-            run.step = run.step if plan is None else plan.steps
-        finally:  # Also when the loop that is iterating ends in an error or Ctrl-C
-            self.rows = None
-            self._forget_batch()
-            for name in "sample_idx", "sample_weight":
-                vars(learn).pop(name, None)
-
-    def _forget_batch(self) -> None:
-        self.own_pred = self.first_step = self.factor = None
-        self.mixing.undo()
-        self.weigher.forget_batch()
-
-    def after_pred(self) -> None:
-        rows, epoch, learn = self.rows, self.epoch, self.learn
-        if rows is None or epoch is None or not learn.training:
-            return
-        self._forget_batch()  # A callback may have cancelled the last one part way
-        weights, plan = epoch.weights(rows, rows.among_real), epoch.draft.plan
-        if not self.has_examined:  # What would go wrong later, or silently, is refused at the first batch
-            self.first_step = self._examination(rows)
-            if weights is None and (self.weigher.is_strict or (plan is not None and plan.pads)):
-                weights = np.ones(len(rows.idx), np.float32)
-        of_rows = None if weights is None else self.mixing.weights(weights, self.weigher.is_strict)
-        if of_rows is not None:
-            self.weigher.begin(of_rows, lambda: self.first_step or self._examination(rows))
-        if self.weigher.has_weighing_callback:
-            own = torch.ones(len(rows.idx)) if of_rows is None else torch.as_tensor(of_rows)
-            learn.sample_weight = sent(own, device_in(learn.pred))
-        if self.run.shifter.is_needed:
-            self._shift(epoch)
-
-    def _shift(self, epoch: PlannedEpoch) -> None:
-        learn, choose = self.learn, unwrapped(real_loss(self.learn)[0])[1]
-        if (shift := epoch.draft.logit_shift) is not None and (identity := loss_identity(learn)) != self.pulls_are_of:
-            self.run.learn_loss(pulls_of(learn, LossFacts.of(real_loss(learn)[0]), shift.for_tags))
-            self.pulls_are_of = identity
-        shifted = self.run.shifter(learn.pred, epoch.draft.logit_shift, choose)
-        self.own_pred, learn.pred = None if shifted is learn.pred else learn.pred, shifted
-
-    def _examination(self, rows: Rows) -> Examination:
-        order = min(getattr(policy, "order", 0) for policy in self.policies)
-        return Examination(self.learn, real_loss(self.learn)[0], rows.idx, self.data.feed.load, order)
-
-    def after_loss(self) -> None:
-        rows, learn, epoch = self.rows, self.learn, self.epoch
-        if rows is None or epoch is None or not learn.training:
-            return
-        trained_on = learn.pred
-        self.mixing.undo()
-        if self.own_pred is not None:
-            learn.pred, self.own_pred = self.own_pred, None
-        if (first_step := self.first_step) is None:
-            self.weigher.after_loss()
-        else:
-            self.first_step, self.has_examined = None, True
-            self.run.ranks.together(lambda: self._examine(first_step, trained_on))
-        if (plan := epoch.draft.plan) is not None:
-            self.factor = self.scale(plan, rows, lambda: self._examination(rows))
-        if not self.is_trial:
-            self.run.record(self.run.step - 1, rows, lambda: self._report(rows, epoch.draft.logit_shift is not None))
-
-    def _examine(self, examination: Examination, trained_on: Any) -> None:
-        self.weigher.after_loss()
-        if self.run.shifter.is_needed:
-            choose = unwrapped(real_loss(self.learn)[0])[1]
-            own, shifted = (logits_in(pred, choose) for pred in (self.learn.pred, trained_on))
-            check_shift_trains(examination, examination.place_of(own, self.learn.pred), shifted, self.learn.loss_grad)
-        if self.reporter.uses_losses is not False:
-            self.reporter.examine(examination.as_the_loss_saw_it())
-
-    def before_backward(self) -> None:
-        if self.rows is not None:
-            self.weigher.before_backward()
-        if self.factor is not None:
-            self.learn.loss_grad, self.factor = self.learn.loss_grad * self.factor, None
-
-    def _report(self, rows: Rows, shifted: bool) -> BatchResult:
-        if first := not self.run.has_recorded:
-            check_order(self.loaded_target, self.learn)
-            self.data.catalog.check_labels(rows.idx, self.loaded_target)
-        report = self.reporter.report(len(rows.idx), first, shifted)
-        return replace(report, target=self.loaded_target) if first and len(self.learn.yb) == 1 else report
-
     def after_train(self) -> None:
-        epoch, self.epoch = self.epoch, None
-        if epoch is not None and not self.is_trial:
+        was_training, self.is_training = self.is_training, False
+        if was_training and not self.is_trial:
             self.samples = self.run.end_epoch()
             if isinstance(self.data.dl, DataLoader):
                 self.run.shared.loader_rng = list(self.data.dl.rng.getstate()[:2])

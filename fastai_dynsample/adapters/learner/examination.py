@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/adapters/learner/examination.ipynb #e67be601
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,11 +17,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.engine.hooks import Policy
-from fastai_dynsample.measure.graphs import Edge, Paths, entrance, moment, seem_to_hold_rows, shapes_of
-from fastai_dynsample.measure.unreduced import unwrapped
+from fastai_dynsample.measure.reach import Paths, PathShapes, uses_the_batch
 from fastai_dynsample.tensors.devices import device_in
+from fastai_dynsample.tensors.graphs import entrances_of, moment
 from fastai_dynsample.tensors.trials import attempt, autocast_now, untouched
 from fastai_dynsample.tensors.walking import Axes, are_batch_first, take_rows, tensors_in
 
@@ -43,37 +43,23 @@ def _own_model(model: nn.Module) -> nn.Module:
     return _own_model(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
 
 
-@dataclass(frozen=True)
-class _Trial:
-    "What a step gave on a few rows. It holds only shapes."
-
-    outputs: list[torch.Size]
-    in_model: list[tuple[int, ...]] | None = None  # Of the loss's `Paths`; None if the loss did not run
-    beside_the_output: list[tuple[int, ...]] | None = None
-
-
-def gates_of(parts: list[Tensor]) -> list[Edge]:
-    return [edge for part in parts if part.requires_grad for edge in (entrance(part), (part.grad_fn, part.output_nr))]
-
-
 class Examination:
     "Of one training step. It is made when the model has run, and asked when the loss has been computed."
 
-    def __init__(self, learn: Any, loss_func: Any, idx: Array, load: Callable[[Array], Any], order: float) -> None:
+    def __init__(self, learn: Any, idx: Array, load: Callable[[Array], Any], order: float) -> None:
         "`load` makes a batch of any samples, as it made this one of `idx`. Callbacks up to `order` have run."
-        self.learn, self.loss_func, self.idx, self.bs, self.load = learn, unwrapped(loss_func)[0], idx, len(idx), load
+        self.learn, self.loss_func, self.idx, self.bs, self.load = learn, loss_of(learn).func, idx, len(idx), load
         self.parts, self.device, self.model_end = tensors_in(learn.pred), device_in(learn.pred), moment()
         self.autocast = autocast_now(self.device)
         changers = [cb for cb in learn.cbs.sorted("order") if "after_pred" in dir(cb) and not isinstance(cb, Policy)]
-        self.callbacks, self.later = (
-            [cb for cb in changers if (cb.order <= order) == first] for first in (True, False)
-        )
+        self.callbacks = [cb for cb in changers if cb.order <= order]
+        self.later = [cb for cb in changers if cb.order > order]
 
     def as_the_loss_saw_it(self) -> "Examination":
         "The same for the output as it is now, which later callbacks may have changed."
         if not self.later:
             return self
-        again = Examination(self.learn, self.loss_func, self.idx, self.load, math.inf)
+        again = Examination(self.learn, self.idx, self.load, math.inf)
         again.model_end, again.autocast = self.model_end, self.autocast
         return again
 
@@ -87,12 +73,13 @@ class Examination:
             with untouched(self.device):
                 larger = tensors_in(attempt(torch.device("cpu"), self.load, np.append(self.idx, self.idx[0])))
             for i, (part, other) in enumerate(zip(parts, larger) if len(larger) == len(parts) else ()):
-                if len(options[i]) > 1 and (axis := _axis_that_grew(part.shape, other.shape, self.bs)) is not None:
+                axis = _axis_that_grew(part.shape, other.shape, self.bs)
+                if len(options[i]) > 1 and axis is not None:
                     axes[i] = axis
         return axes
 
-    def _try(self, rows: list[int], row_parts: Axes | None) -> _Trial:
-        "Run the model on `rows`. With the axes of its `row_parts`, run the loss too."
+    def _try(self, rows: list[int], row_parts: Axes | None) -> list[torch.Size] | PathShapes:
+        "The shapes of the output on `rows`. With the axes of its `row_parts`, those of the loss's paths instead."
         learn, batch = self.learn, (*self.learn.xb, *self.learn.yb)
         axes = None if are_batch_first(batch, self.batch_axes, self.bs) else self.batch_axes
         few, model = take_rows(batch, torch.tensor(rows), self.bs, axes), _own_model(learn.model)
@@ -106,18 +93,17 @@ class Examination:
                 cb("after_pred")
             parts, end = tensors_in(learn.pred), moment()
             if row_parts is None:
-                return _Trial([part.shape for part in parts])
-            gates = gates_of([part for part, axis in zip(parts, row_parts, strict=True) if axis is not None])
+                return [part.shape for part in parts]
+            gates = entrances_of([part for part, axis in zip(parts, row_parts, strict=True) if axis is not None])
             for cb in self.later:
                 cb("after_pred")
-            paths = Paths.of(self.loss_func(learn.pred, *learn.yb), gates, end)
-            return _Trial([], shapes_of(paths.in_model), shapes_of(paths.beside_the_output()))
+            return Paths.of(self.loss_func(learn.pred, *learn.yb), gates, end).shapes()
 
-    def _trials(self, row_parts: Axes | None = None) -> list[_Trial]:
+    def _trials(self, row_parts: Axes | None = None) -> list[Any]:
         "On two rows and on three. None of them, if the step cannot run on those."
         last = self.bs - 1
         trials = [attempt(self.device, self._try, rows, row_parts) for rows in ([0, last], [0, last // 2, last])]
-        return trials if all(trials) else []
+        return [] if any(trial is None for trial in trials) else trials
 
     @property
     def is_plain(self) -> bool:
@@ -131,7 +117,7 @@ class Examination:
         batch_first = [0 if 0 in found else None for found in options]
         if not any(options) or self.is_plain:
             return batch_first
-        two, three = (trial.outputs for trial in self._trials() or [_Trial([])] * 2)
+        two, three = self._trials() or ([], [])
         if len(two) == len(three) == len(self.parts):
             grown = [_axis_that_grew(*shapes, 2) for shapes in zip(two, three)]
             return [axis if axis in found else None for axis, found in zip(grown, options)]
@@ -145,19 +131,13 @@ class Examination:
         return batch_first
 
     @cached_property
-    def loss_trials(self) -> list[_Trial]:
+    def loss_trials(self) -> list[PathShapes]:
         return self._trials(self.axes)
 
-    @staticmethod
-    def place_of(part: Any, pred: Any) -> int | None:
-        "Which of the tensors of `pred` is `part`, if any."
-        return next((place for place, other in enumerate(tensors_in(pred)) if other is part), None)
+    @property
+    def axes_of_the_loss(self) -> Axes:
+        "Of the output's tensors, and then of the targets."
+        return [*self.axes, *self.batch_axes[len(tensors_in(self.learn.xb)) :]]
 
-    def bypasses(self, paths: Paths, beside_the_output: bool) -> bool:
-        "Does `loss_func` use something of the samples that the model made, or made `beside_the_output`, and is no row?"
-        if not (paths.in_model or (beside_the_output and paths.parameters)):
-            return False
-        if not self.loss_trials:
-            return bool(paths.in_model) and (not paths.entered or seem_to_hold_rows(paths.in_model, self.bs))
-        two, three = self.loss_trials
-        return two.beside_the_output != three.beside_the_output if beside_the_output else two.in_model != three.in_model
+    def uses_the_batch(self, paths: Paths, beside_the_output: bool) -> bool:
+        return uses_the_batch(paths, lambda: self.loss_trials, self.bs, beside_the_output)

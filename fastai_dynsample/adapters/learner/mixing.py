@@ -62,7 +62,8 @@ class Mixing:
 
     def weights(self, weights: Array, is_strict: bool) -> Array | Tensor:
         "The rows' weights, for samples with these. Until `undo`, the loss blends the labels to match."
-        if (mixer := self.mixer) is None:
+        mixer = self.mixer
+        if mixer is None:
             return weights
         partners = torch.randperm(len(weights), generator=torch.Generator().set_state(self.state), device="cpu")
         if self.knows_pairs is None:

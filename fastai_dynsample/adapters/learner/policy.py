@@ -71,7 +71,8 @@ class SamplePolicy(Policy, Callback):
         "Pass each event to the fit's adapter, and then to a subclass's own method for it."
         if event_name == "before_train":
             _check_attachment(self)
-        if (learn := self.learn) is not None:
+        learn = self.learn
+        if learn is not None:
             if event_name == "before_validate":
                 hide_indices(learn)
             elif event_name in LearnerAdapter.EVENTS and not learn.lock.locked():  # `validate` and `get_preds` hold it

@@ -12,34 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_dynsample.adapters.learner.examination import Examination, gates_of
+from fastai_dynsample.adapters.learner.examination import Examination
+from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.loading.collate import is_reordering
-from fastai_dynsample.measure.graphs import Paths
+from fastai_dynsample.measure.reach import Paths
 from fastai_dynsample.measure.recorder import BatchResult
+from fastai_dynsample.measure.sample_losses import MADE_IN_THE_MODEL, NoSampleLoss, SampleLosses
 from fastai_dynsample.measure.tasks import logits_in
-from fastai_dynsample.measure.unreduced import (
-    MADE_IN_THE_MODEL,
-    NoSampleLoss,
-    SampleLosses,
-    UnreducedLoss,
-    sample_losses_of,
-    unwrapped,
-)
-from fastai_dynsample.tensors.walking import Axes, are_batch_first, tensors_in
+from fastai_dynsample.measure.unreduced import UnreducedLoss, sample_losses_of
+from fastai_dynsample.tensors.graphs import entrances_of
+from fastai_dynsample.tensors.walking import Axes, are_batch_first, place_in, tensors_in
 
 # %% ../../../nbs/adapters/learner/reporter.ipynb #1628db5c
-def real_loss(learn: Any) -> tuple[Any, Any]:
-    "The Learner's own loss, and the MixUp or CutMix that has swapped it out, if one has."
-    mixer = getattr(learn.loss_func, "__self__", None)
-    return (mixer.old_lf, mixer) if mixer is not None and is_a(mixer, "MixHandler") else (learn.loss_func, None)
-
-
-def unmix_loss(learn: Any) -> None:
-    "Give the Learner its own loss back. MixUp does that only after a clean epoch."
-    learn.loss_func = real_loss(learn)[0]
-
-
 class BatchReporter:
     "Reports the batches of one fit to the run. It finds out at the first whether the loss can be measured."
 
@@ -54,31 +39,31 @@ class BatchReporter:
     def examine(self, examination: Examination) -> None:
         "Find out from the first batch which axis holds the rows, and whether the loss is made of rows."
         learn, axes, bs = self.learn, examination.axes, examination.bs
-        self.autocast, (loss_func, _) = examination.autocast, real_loss(learn)
-        logits, parts = logits_in(learn.pred, unwrapped(loss_func)[1]), tensors_in(learn.pred)
-        if (place := examination.place_of(logits, learn.pred)) is not None and axes[place] != 0:
+        self.autocast, loss, parts = examination.autocast, loss_of(learn), tensors_in(learn.pred)
+        place = place_in(learn.pred, logits_in(learn.pred, loss.logits))
+        if place is not None and axes[place] != 0:
             self.no_scores = "the model's output does not have the batch on its first axis."
-        is_given = isinstance(loss_func, UnreducedLoss) and sample_losses_of(loss_func).per_sample is not None
+        is_given = isinstance(loss.given, UnreducedLoss) and sample_losses_of(loss.given).per_sample is not None
         if is_given or (len(parts) >= bs > 1 and all(axis is None for axis in axes)):  # Or it has parts for each sample
             return
         rows = [part for both in (parts, examination.parts) for part, axis in zip(both, axes) if axis is not None]
-        if rows and examination.bypasses(Paths.of(learn.loss, gates_of(rows), examination.model_end), False):
+        if rows and examination.uses_the_batch(Paths.of(learn.loss, entrances_of(rows), examination.model_end), False):
             self.objection = MADE_IN_THE_MODEL
         if not are_batch_first(learn.pred, axes, bs):
-            self.axes = [*axes, *examination.batch_axes[len(tensors_in(learn.xb)) :]]
+            self.axes = examination.axes_of_the_loss
 
     def _losses(self, bs: int, shifted: bool) -> Tensor:
         learn = self.learn
-        loss_func, mixer = real_loss(learn)
+        given, func, _, mixer = loss_of(learn)
         if self.objection:
             raise NoSampleLoss(self.objection)
-        if isinstance(loss_func, UnreducedLoss) and self.axes is None:
-            if mixer is None and not shifted and loss_func.losses is not None and len(loss_func.losses) == bs:
-                return loss_func.losses
-            self.sample_losses = sample_losses_of(loss_func)
+        if isinstance(given, UnreducedLoss) and self.axes is None:
+            if mixer is None and not shifted and given.losses is not None and len(given.losses) == bs:
+                return given.losses
+            self.sample_losses = sample_losses_of(given)
             self.sample_losses.autocast = self.autocast
-        elif self.sample_losses is None or self.sample_losses.loss_func is not unwrapped(loss_func)[0]:
-            self.sample_losses = SampleLosses(unwrapped(loss_func)[0])
+        elif self.sample_losses is None or self.sample_losses.loss_func is not func:
+            self.sample_losses = SampleLosses(func)
             self.sample_losses.axes, self.sample_losses.autocast = self.axes, self.autocast
         losses = self.sample_losses(learn.pred, learn.yb, bs)
         if mixer is None:
@@ -96,8 +81,7 @@ class BatchReporter:
                 if self.uses_losses or not first:
                     raise
                 self.uses_losses, self.no_losses = False, str(error)
-        loss_func, mixer = real_loss(learn)
-        inner, logits = unwrapped(loss_func)
+        _, inner, logits, mixer = loss_of(learn)
         if not first:
             return BatchResult(losses, learn.pred, learn.yb, logits=logits)
         blended = mixer is None and any(is_a(cb, "MixHandler") and cb.run for cb in learn.cbs)

@@ -24,7 +24,8 @@ from fastai_dynsample.engine.ranks import Ranks
 
 # %% ../../../nbs/adapters/learner/saving.ipynb #51e5075c
 def _policies_among(cbs: Any) -> list[Policy]:
-    if not (policies := policies_in(cbs)):
+    policies = policies_in(cbs)
+    if not policies:
         raise TypeError(f"`cbs` must be a sampling policy or a list that holds one, got {cbs!r}.")
     return policies
 

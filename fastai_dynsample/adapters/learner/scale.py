@@ -10,45 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.learner.examination import Examination
-from fastai_dynsample.adapters.learner.reporter import real_loss
+from fastai_dynsample.adapters.learner.loss import loss_of, pulls_of
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.introspect import is_a
-from fastai_dynsample.measure.divisors import Divisor, TwoDivisors, divisor_of
+from fastai_dynsample.measure.divisors import Divisor, TwoDivisors, adds_up, divisor_of
 from fastai_dynsample.measure.loss_facts import LossFacts
-from fastai_dynsample.measure.pulls import with_pulls
-from fastai_dynsample.measure.scaling import StepScale
-from fastai_dynsample.measure.tasks import logits_in
-from fastai_dynsample.measure.unreduced import adds_up, inner_loss, is_stock, option, unwrapped
-from fastai_dynsample.tensors.trials import untouched
-from fastai_dynsample.tensors.walking import are_batch_first, mapped, plain, take_rows, tensors_in
-
-# %% ../../../nbs/adapters/learner/scale.ipynb #5470ca2e
-def loss_identity(learn: Any) -> tuple[int, int]:
-    "It changes if a callback gives the Learner another loss, or other class weights, in the middle of a fit."
-    loss_func = unwrapped(real_loss(learn)[0])[0]
-    return id(loss_func), id(option(loss_func, "weight"))
-
-
-def pulls_of(learn: Any, facts: LossFacts, for_tags: bool) -> LossFacts:
-    "`facts`, with the class weights and the smoothing that the loss shows on outputs like this batch's."
-    loss_func, choose = unwrapped(real_loss(learn)[0])
-    logits, target = logits_in(learn.pred, choose), learn.yb[0] if len(learn.yb) else None
-    if not (isinstance(logits, Tensor) and isinstance(target, Tensor) and logits.ndim in (1, 2)):
-        return facts
-
-    def loss_of(trial: Tensor, labels: Tensor) -> Any:
-        pred, *yb = take_rows(plain((learn.pred, *learn.yb)), torch.zeros(len(trial), dtype=torch.int64), len(logits))
-        own = logits_in(pred, choose)
-        return loss_func(mapped(pred, lambda part: trial if part is own else part), labels, *yb[1:])
-
-    with untouched(logits.device, inner_loss(loss_func)):
-        return with_pulls(facts, loss_of, logits, target, for_tags)
+from fastai_dynsample.measure.scaling import StepScale, needs_scale
+from fastai_dynsample.tensors.walking import are_batch_first, tensors_in
 
 # %% ../../../nbs/adapters/learner/scale.ipynb #0f5d7c7d
 _MATTERS, _SHUFFLES = 0.05, 8  # The share of an epoch's gradient that may move, beyond what so many shuffles move
@@ -77,25 +50,23 @@ class LearnerScale:
 
     def __init__(self, learn: Any, catalog: Catalog, load: Callable[[Array], Any]) -> None:
         self.learn, self.scale = learn, StepScale(catalog, lambda idx: load(idx)[-1])
-        self.examined: tuple[int, int] | None = None  # The `loss_identity` that the scale is for
+        self.examined: tuple[int, int] | None = None  # The `identity` of the loss that the scale is for
 
     def __call__(self, plan: Plan, rows: Rows, examine: Callable[[], Examination]) -> Tensor | float | None:
         "Call it when the batch has its loss. None stands for 1."
-        if not (plan.equal_weights or plan.needs_gains or rows.gain is not None):
+        if not needs_scale(plan, rows):
             return None
-        target = self.learn.yb[0] if len(self.learn.yb) else None
-        if (identity := loss_identity(self.learn)) != self.examined:
+        identity = loss_of(self.learn).identity
+        if identity != self.examined:
             self.scale, self.examined = StepScale(self.scale.catalog, self.scale.load), identity
             self._examine(plan, rows, examine())
-        if plan.equal_weights and isinstance(target, Tensor):
-            self.scale.follow(plan, target)
-        return self.scale(rows, target)
+        return self.scale(plan, rows, self.learn.yb[0] if len(self.learn.yb) else None)
 
     def _examine(self, plan: Plan, rows: Rows, examination: Examination) -> None:
-        learn, (wrapped, mixer) = self.learn, real_loss(self.learn)
-        loss_func = unwrapped(wrapped)[0]
-        is_batch_first = is_stock(loss_func) or are_batch_first(learn.pred, examination.axes, examination.bs)
-        axes = None if is_batch_first else [*examination.axes, *examination.batch_axes[len(tensors_in(learn.xb)) :]]
+        learn, (_, loss_func, _, mixer) = self.learn, loss_of(self.learn)
+        is_stock = LossFacts.of(loss_func).is_stock
+        is_batch_first = is_stock or are_batch_first(learn.pred, examination.axes, examination.bs)
+        axes = None if is_batch_first else examination.axes_of_the_loss
         sums = adds_up(loss_func, learn.pred, learn.yb, examination.bs, axes)
         if sums is None and plan.is_uneven:
             warn(
@@ -107,14 +78,15 @@ class LearnerScale:
             self.scale.power -= 1  # It multiplies each batch's loss by its size
         if sums or mixer is not None or len(learn.yb) != 1:  # MixUp takes a plain mean of the rows' losses
             return
-        if isinstance(learn.yb[0], Tensor) and (axis := examination.batch_axes[-1]) is not None:
+        axis = examination.batch_axes[-1] if isinstance(learn.yb[0], Tensor) else None
+        if axis is not None:
             divisor = self._divisor(loss_func, plan, is_batch_first and axis == 0)
             self.scale.set_divisor(divisor, rows, learn.yb[0], axis)
 
     def _divisor(self, loss_func: Any, plan: Plan, is_batch_first: bool) -> Divisor | None:
         learn = self.learn
         try:
-            return divisor_of(loss_func, learn.pred, learn.yb, is_batch_first)
+            return divisor_of(loss_func, learn.pred, learn.yb[0], is_batch_first)
         except TwoDivisors:
             facts = pulls_of(learn, LossFacts(), for_tags=False) if plan.equal_weights else LossFacts()
             has_classes = tensors_in(learn.pred)[0].numel() > len(learn.yb[0])

@@ -9,76 +9,27 @@ __all__ = []
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.learner.examination import Examination
-from fastai_dynsample.core.checks import Array, warn
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.introspect import is_a
-from fastai_dynsample.measure.graphs import Edge, Paths, edges_below, entrance, parameters_below, seem_to_hold_rows
-from fastai_dynsample.tensors.devices import sent
-from fastai_dynsample.tensors.walking import Axes, mapped, tensors_in
+from fastai_dynsample.measure.gates import Gates
+from fastai_dynsample.measure.reach import (
+    Paths,
+    check_added_terms,
+    check_loss_has_no_layer,
+    check_outputs_have_rows,
+    object_to_loss,
+    refuse_second_pass,
+)
+from fastai_dynsample.tensors.graphs import Edge, parameters_below
+from fastai_dynsample.tensors.walking import Axes, tensors_in
 
 # %% ../../../nbs/adapters/learner/weighing.ipynb #6d36cf09
-_REMEDY = (
-    "Return the logits, or a loss for each row, and reduce them in `loss_func`. For a Hugging Face model that is "
-    "`lambda out, y: F.cross_entropy(out.logits, y)`."
-)
-
-
-def _scaled(scale: Tensor, axis: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
-    (grad,) = grads
-    if grad is not None:
-        grad = (grad * scale.view([-1, *[1] * (grad.ndim - 1 - axis)] if len(scale) > 1 else [])).to(grad.dtype)
-    return (grad,)
-
-
-def gated(pred: Any) -> tuple[Any, list[Edge | None]]:
-    "A copy of `pred`, and for each of its tensors the gate at which the gradient can be scaled, if it has one."
-    gates: list[Edge | None] = []
-
-    def copied(part: Tensor) -> Tensor:
-        gates.append(entrance(part := part.clone()) if part.requires_grad else None)
-        return part
-
-    return mapped(pred, copied), gates
-
-
-def weigh(parts: list[Tensor], gates: list[Edge | None], axes: Axes, weights: Array | Tensor) -> None:
-    "Scale the gradient through each row of `parts` by its weight."
-    for part, gate, axis in zip(parts, gates, axes):
-        if gate is not None and axis is not None:
-            gate[0].register_prehook(partial(_scaled, sent(torch.as_tensor(weights), part.device), axis))
-
-
-_BY_THE_CALLBACK = (
-    "Have the callback multiply each row's loss by `learn.sample_weight`, and then give it `weighs_samples = True`. "
-    "Give it that too if it trains on other data."
-)
-
-
-def _refuse_second_pass(model: Any, parameter: Any) -> ExitStack:
-    "Until the result is closed. A penalty's own pass runs no model, and nor does gradient checkpointing."
-    hooks, passes, reruns = ExitStack(), count(), list[bool]()
-
-    def note(*_: Any) -> None:
-        reruns.append(torch.is_grad_enabled())
-
-    def check(_: Tensor) -> None:
-        if next(passes) and any(reruns):
-            raise ValueError(
-                "A callback runs a second backward pass in a step, as SAM and adversarial training do, and the "
-                f"samples' weights would reach only the first. {_BY_THE_CALLBACK}"
-            )
-
-    hooks.enter_context(torch.nn.Module.register_forward_pre_hook(model, note))  # A scripted model hides the method
-    hooks.enter_context(parameter.register_post_accumulate_grad_hook(check))
-    return hooks
-
-
 class Weigher:
     "Weighs the batches of one fit. Unless it `is_strict`, the weights only stand for padding, and a miss is a warning."
 
@@ -87,7 +38,7 @@ class Weigher:
         stated = (vars(cb).get("weighs_samples", getattr(type(cb), "weighs_samples", False)) for cb in learn.cbs)
         self.has_weighing_callback = any(stated)  # Does one see to the weights of what it adds?
         self.has_zeros = False  # Has the fit's first epoch a weight of 0?
-        self.rnn_gates: list[Edge | None] = []  # Of this batch, on what RNNRegularizer reads
+        self.rnn_gates: list[Edge] = []  # Of this batch, on what RNNRegularizer reads
         self.is_due = True  # Is the next batch to be examined, whatever its form?
         self.known_axes: dict[Any, Axes] = {}  # For each form that the output has had
         self.passed: dict[Any, bool] = {}  # Forms of the step that are fine, and whether `loss_func` has side terms
@@ -101,26 +52,28 @@ class Weigher:
         form = tuple((part.ndim, part.requires_grad) for part in parts)
         axes = self._axes_for(form, parts, len(weights))
         examination = examine() if axes is None or (self.is_due and form in self.known_axes) else None
-        self.learn.pred, gates = gated(self.learn.pred)
+        gates = Gates(self.learn.pred)
+        self.learn.pred = gates.copy
         self._weigh_rnn_outputs(weights)
         if examination is not None and (axes is not None or examination.is_plain):
             axes = examination.axes = axes or examination.axes
         if axes is not None:
-            weigh(parts, gates, axes, weights)
+            gates.weigh(weights, axes)
         if examination is not None:  # A trial must wait for the loss, which may read what the model has left behind
             self.pending = partial(self._examine, examination, form, gates, weights if axes is None else None)
 
     def _weigh_rnn_outputs(self, weights: Array | Tensor) -> None:
         "fastai takes them out of `learn.pred`, and its RNNRegularizer adds a penalty on them."
-        if (rnn := vars(self.learn).get("rnn")) is None or not is_a(rnn, "RNNCallback"):
-            return
-        parts = tensors_in((rnn.raw_out, rnn.out))
-        (rnn.raw_out, rnn.out), self.rnn_gates = gated((rnn.raw_out, rnn.out))
-        weigh(parts, self.rnn_gates, [0 if part.shape[:1] == (len(weights),) else None for part in parts], weights)
+        rnn = vars(self.learn).get("rnn")
+        if rnn is not None and is_a(rnn, "RNNCallback"):
+            gates = Gates((rnn.raw_out, rnn.out))
+            gates.weigh(weights, [0 if part.shape[:1] == (len(weights),) else None for part in gates.parts])
+            (rnn.raw_out, rnn.out), self.rnn_gates = gates.copy, list(filter(None, gates.edges))
 
     def _axes_for(self, form: Any, parts: list[Tensor], bs: int) -> Axes | None:
         "Those that are known for an output like this."
-        if (axes := self.known_axes.get(form)) is not None:
+        axes = self.known_axes.get(form)
+        if axes is not None:
             return axes if all(axis is None or part.shape[axis] == bs for part, axis in zip(parts, axes)) else None
         squeezed = (axes for axes in self.known_axes.values() if bs == 1 and len(axes) == len(parts))
         return next(squeezed, None)  # With one row, all of a tensor has that row's weight
@@ -131,90 +84,41 @@ class Weigher:
         self.watch.close()
 
     def after_loss(self) -> None:
-        if (pending := self.pending) is not None:
-            self.pending = None
+        pending, self.pending = self.pending, None
+        if pending is not None:
             pending()
 
     def before_backward(self) -> None:
-        if (check := self.final_check) is not None:
-            self.final_check = None
+        check, self.final_check = self.final_check, None
+        if check is not None:
             check()
 
-    def _examine(
-        self, examination: Examination, form: Any, gates: list[Edge | None], weights: Array | Tensor | None
-    ) -> None:
+    def _examine(self, examination: Examination, form: Any, gates: Gates, weights: Array | Tensor | None) -> None:
         "Check the loss, and apply any `weights` that have waited for the axes."
-        axes = self.known_axes[form] = examination.axes
-        rows = [gate for gate, axis in zip(gates, axes) if gate is not None and axis is not None]
-        paths = Paths.of(self.learn.loss_grad, rows, examination.model_end)
-        tables = [gate[0] for gate, part in zip(gates, examination.parts) if gate is not None and part.numel() > 1]
-        if not rows or not paths.around.isdisjoint(tables):
-            shapes = [
-                tuple(part.shape) for part in examination.parts
-            ] or f"hidden in a {type(self.learn.pred).__name__}"
-            raise ValueError(
-                "Loss weights and padding act on the rows of the model's output, but the loss uses an output that has "
-                f"no axis for the batch's {examination.bs} rows. The shapes are {shapes}. {_REMEDY}"
-            )
-        if (step := (form, paths.parameters, len(paths.in_model))) not in self.passed:
-            if examination.bypasses(paths, beside_the_output=True):
-                self._object("uses a value that the model has worked out for the whole batch, such as its own `loss`")
+        learn, axes = self.learn, examination.axes
+        self.known_axes[form] = axes
+        paths = Paths.of(learn.loss_grad, gates.of_rows(axes), examination.model_end)
+        check_outputs_have_rows(paths, gates, examination.bs)
+        step = form, paths.parameters, len(paths.in_model)
+        if step not in self.passed:
+            if examination.uses_the_batch(paths, beside_the_output=True):
+                problem = "uses a value that the model has worked out for the whole batch, such as its own `loss`"
+                object_to_loss(problem, self.is_strict)
             trials = examination.loss_trials if paths.parameters else []
             self.passed[step] = not trials or bool(trials[0].beside_the_output)
-            self._refuse_layers(paths)
+            if self.is_strict:
+                check_loss_has_no_layer(paths, learn.model, chain(*learn.opt.param_lists), self.has_zeros)
         if weights is not None:
-            weigh(examination.parts, gates, axes, weights)
+            gates.weigh(weights, axes)
         self.is_due = False
         self.final_check = partial(self._check_callbacks, paths, self.passed[step], examination.bs)
 
-    def _refuse_layers(self, paths: Paths) -> None:
-        "Refuse a loss that trains parameters itself. A single number may follow all rows, unless some have weight 0."
-        if not self.is_strict:
-            return
-        trained = {id(parameter) for group in self.learn.opt.param_lists for parameter in group}
-        names = {id(parameter): f"`{name}`" for name, parameter in self.learn.model.named_parameters()}
-        for parameter in (*paths.combined_with_the_output(), *(paths.own_numbers() if self.has_zeros else ())):
-            if id(parameter) in trained:
-                raise ValueError(
-                    f"`loss_func` applies {names.get(id(parameter), 'a parameter')} to the model's output, so the "
-                    "samples' weights would not reach that parameter. Apply it inside the model, and return logits "
-                    "or a loss for each row."
-                )
-
     def _check_callbacks(self, examined: Paths, has_side_terms: bool, bs: int) -> None:
         "A callback may have replaced the loss or added to it, and may yet run a backward pass of its own."
-        paths = Paths.of(self.learn.loss_grad, [*examined.gates, *filter(None, self.rnn_gates)], examined.model_end)
+        paths = Paths.of(self.learn.loss_grad, [*examined.gates, *self.rnn_gates], examined.model_end)
         if paths.parameters and not paths.entered:
-            self._object("does not come from `learn.pred`")
-        if not self.is_strict or self.has_weighing_callback:
-            return
-        added = (
-            paths.beside_the_output() - (examined.around if has_side_terms else set()) if paths.parameters else set()
-        )
-        if added & paths.in_model or seem_to_hold_rows(added, bs):
-            raise ValueError(
-                "A callback adds a term to the loss that does not come from `learn.pred`, so the samples' weights "
-                f"would not reach it. {_BY_THE_CALLBACK}"
-            )
-        nearest: list[Any] = parameters_below(paths.entered)[:1]
-        for parameter in nearest:
-            self.watch = _refuse_second_pass(self.learn.model, parameter)
-
-    def _object(self, problem: str) -> None:
-        if self.is_strict:
-            raise ValueError(f"The loss {problem}, so the samples' weights would not reach the gradient. {_REMEDY}")
-        warn(f"The loss {problem}, so rows that pad a batch train like real ones. {_REMEDY}")
-
-
-def check_shift_trains(examination: Examination, place: int | None, shifted: Tensor, loss: Any) -> None:
-    "Refuse a `loss` that misses the `shifted` logits, or also uses the model's own, at `place` in its output."
-    if place is None or not shifted.requires_grad:
-        return
-    if examination.axes[place] != 0:
-        raise ValueError("AdjustLogits and `shift_logits` need logits that have the batch on their first axis.")
-    reached = edges_below([entrance(loss)], [gate := entrance(shifted)])
-    if gate not in reached or entrance(examination.parts[place]) in reached:
-        raise ValueError(
-            "AdjustLogits and `shift_logits` shift the logits that `loss_func` is given, but this loss is computed "
-            "inside the model. Compute it from the logits in `loss_func`."
-        )
+            object_to_loss("does not come from `learn.pred`", self.is_strict)
+        if self.is_strict and not self.has_weighing_callback:
+            check_added_terms(paths, examined.around if has_side_terms else set(), bs)
+            for nearest in parameters_below(paths.entered)[:1]:
+                self.watch = refuse_second_pass(self.learn.model, nearest)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fastai_dynsample.measure.graphs import moment
+from fastai_dynsample.tensors.graphs import moment
 
 # %% ../../../nbs/adapters/loop/backward_watch.ipynb #a1701398
 class BackwardWatch:

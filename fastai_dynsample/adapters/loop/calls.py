@@ -249,10 +249,12 @@ class PlainLoop:
         assert rows.step is not None
         current.next_call["weights"], self._passes.has_weighed = rows.step + 1, True
         self._passes.meet(current)
-        if (given := current.epoch.weights(rows, rows.gain)) is None:
+        given = current.epoch.weights(rows, rows.gain)
+        if given is None:
             return None
         weights = torch.from_numpy(given)
-        if (places := _places_in(idx, rows)) is None:
+        places = _places_in(idx, rows)
+        if places is None:
             return weights
         weights = sent(weights, places.device)
         return torch.empty_like(weights).scatter(0, places, weights)
@@ -261,7 +263,8 @@ class PlainLoop:
     def weights(self, idx: Any) -> Tensor:
         "A loss weight for each row of the batch `idx`. Train on `(losses * weights).mean()`."
         kind = RowWeights if self._passes.has_weighed else FirstWeights
-        if (weights := self._weights(idx)) is None:
+        weights = self._weights(idx)
+        if weights is None:
             weights = torch.from_numpy(np.ones(len(idx), np.float32))
         if self._device is not None or (isinstance(idx, Tensor) and not idx.is_cpu):
             weights = sent(weights, self._device or idx.device)
@@ -303,7 +306,8 @@ class PlainLoop:
         no_scores = "" if yb else "`update` was not given `pred` and `yb`."
         losses, rows = self._checked_losses(losses, len(idx), pred), self._rows(current, "update", idx)
         assert rows.step is not None
-        if (places := _places_in(idx, rows)) is not None:
+        places = _places_in(idx, rows)
+        if places is not None:
             with torch.no_grad():
                 losses, pred, *targets = take_rows((losses, pred, *yb), places, len(places))
             yb = tuple(targets)
@@ -337,13 +341,15 @@ class PlainLoop:
             if wish_for_losses(self._run.policies):
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
-        _check_shape(result := as_losses(losses), bs)
+        result = as_losses(losses)
+        _check_shape(result, bs)
         return result.reshape(bs).float()
 
     def state_dict(self) -> dict[str, Any]:
         "The stats, the policies' state and the place in the epoch. `torch.load` accepts it with `weights_only=True`."
         self._passes.settle()
-        if (step := self._passes.consumed()) is None:
+        step = self._passes.consumed()
+        if step is None:
             warn(
                 "Something reads ahead of the loop, which hides how many batches have trained. So this state leaves "
                 "them out, and a resume would repeat them. To go on from the next batch, call `update` at each batch."

@@ -63,7 +63,8 @@ class Pass:
     @property
     def weighed(self) -> int:
         "How many batches have had `weights`, if that is more than a look would."
-        return calls if (calls := self.next_call["weights"] - self.first) > 1 else 0
+        calls = self.next_call["weights"] - self.first
+        return calls if calls > 1 else 0
 
     @property
     def is_whole(self) -> bool:
@@ -177,7 +178,8 @@ class Passes:
         return self.latest
 
     def leave_open_pass(self) -> None:
-        if (last := self.open) is not None:
+        last = self.open
+        if last is not None:
             self._leave(last, told=False)
 
     def _leave(self, last: Pass, told: bool) -> None:
@@ -222,7 +224,8 @@ class Passes:
         if len(current):
             if current.watch.has_seen_one:
                 self.require_calls(current)
-            if missed := self._missed_call(current):
+            missed = self._missed_call(current)
+            if missed:
                 warn(f"An epoch ended with no {missed}. If the loop trains, call it.")
         run.end_epoch(as_planned=not run.has_rows)
 
@@ -249,7 +252,8 @@ class Passes:
 
     def require_calls(self, current: Pass, may_report_later: bool = False) -> None:
         "Refuse a loop that trains without a call that the policies need."
-        if current is self.open and (missed := self._missed_call(current, True, may_report_later)):
+        missed = self._missed_call(current, True, may_report_later) if current is self.open else None
+        if missed:
             self.run.forget_epoch()
             raise RuntimeError(f"The loop has called no {missed}. Call it on the loader at each batch.")
 
@@ -261,7 +265,8 @@ class Passes:
 
     def settle(self) -> None:
         "End an epoch that the loop has taken whole and left, with no `update`."
-        if (last := self.open) is not None and last.is_whole and not last.updates:
+        last = self.open
+        if last is not None and last.is_whole and not last.updates:
             surely_out = last.left or (last.exhausted and last.prefetch.exact and last.prefetch.depth == 0)
             nothing_to_come = last.exhausted and not self.expects_updates and last.weighed in (0, len(last))
             if (surely_out and last.prefetch.exact) or nothing_to_come:
@@ -270,7 +275,8 @@ class Passes:
     def remaining(self, sees_the_loop: bool = False) -> int:
         "The steps of the pass under way, or else of the next. Only a loader `sees_the_loop` at its last batch."
         self._stale_length = None
-        if (last := self.latest) is not None and sees_the_loop and last.is_at_last_batch:
+        last = self.latest
+        if last is not None and sees_the_loop and last.is_at_last_batch:
             self._stale_length = len(last)  # If the loop never asks for another batch, it has left
             return len(last)
         if not self.expects_updates:
@@ -293,7 +299,8 @@ class Passes:
 
     def consumed(self) -> int | None:
         "How many steps of the epoch under way the loop has been through. None if it cannot be told."
-        if (last := self.open) is None:
+        last = self.open
+        if last is None:
             return self.run.step
         if self.trained is not None:
             return self.trained
@@ -317,7 +324,8 @@ class Passes:
 
     def end_announced(self) -> None:
         "End the announced epoch as far as it went."
-        if self.trained is not None and (last := self.open) is not None:
+        last = self.open
+        if self.trained is not None and last is not None:
             self.end(last, max(self.trained, last.next_call["update"]) - last.first)
         elif self.trained is not None and self.run.epoch is not None:  # It had no batch left to load
             self.run.end_epoch(as_planned=not self.run.has_rows)

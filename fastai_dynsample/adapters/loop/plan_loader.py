@@ -72,7 +72,8 @@ class PlanLoader(PlainLoop):
         gather: Callable[[Tensor], Any] | None = None,  # If you pass `rank`: an all-gather for int32 CPU tensors
         **loader_kwargs: Any,  # For torch's `DataLoader`: `collate_fn`, `num_workers`, `pin_memory` and so on
     ) -> None:
-        check_map_style(ds := ds.ds if isinstance(ds, IndexedDataset) else ds)
+        ds = ds.ds if isinstance(ds, IndexedDataset) else ds
+        check_map_style(ds)
         for name in _NOT_TAKEN.keys() & loader_kwargs.keys():
             raise TypeError(f"PlanLoader takes no `{name}`. {_NOT_TAKEN[name]}")
         if not loader_kwargs.get("in_order", True):
@@ -169,7 +170,8 @@ class PlanLoader(PlainLoop):
         if handed and idx is self._latest_idx and latest >= due:
             return handed[-1]
         for back in range(min(latest - due + 1, len(handed)), 0, -1):
-            if (found := current.match(handed[-back], idx)) is not None:
+            found = current.match(handed[-back], idx)
+            if found is not None:
                 self._calls_lag |= back > 1
                 return found
         raise ValueError(

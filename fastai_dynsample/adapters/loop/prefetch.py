@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from torch.utils import data as tud
 
+from fastai_dynsample.core.checks import callers
+
 # %% ../../../nbs/adapters/loop/prefetch.ipynb #153df5b2
 @dataclass(frozen=True)
 class Prefetch:
@@ -23,13 +25,12 @@ class Prefetch:
 
 def prefetch_of(sampler: object) -> Prefetch:
     "The loader that is starting to read `sampler`. With no workers, none is starting, and nothing is ahead."
-    frame, loaders, wrapped = inspect.currentframe(), [], False
-    while frame is not None:
+    loaders, wrapped = [], False
+    for frame in callers():
         starts = frame.f_code.co_name in ("__iter__", "_get_iterator")
-        if starts and isinstance(loader := frame.f_locals.get("self"), tud.DataLoader):
-            loaders.append(loader)
+        if starts and isinstance(frame.f_locals.get("self"), tud.DataLoader):
+            loaders.append(frame.f_locals["self"])
             wrapped |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR)  # As Accelerate's loaders are
-        frame = frame.f_back
     if not loaders:
         return Prefetch()
     loader = loaders[0]

@@ -54,10 +54,8 @@ class IndexedDataset(tud.Dataset[Any]):
         return _with_idx(idx, self.ds[idx])
 
     def __getitems__(self, idx: list[int]) -> list[tuple[Any, ...]]:
-        whole = self._whole_batches if is_plain(self, IndexedDataset) else None
-        if whole is not None and (items := whole.items_in_order(np.array(idx))) is not None:
-            return list(map(_with_idx, idx, items))
-        return [self[i] for i in idx]
+        items = self._whole_batches.items_in_order(np.array(idx)) if is_plain(self, IndexedDataset) else None
+        return [self[i] for i in idx] if items is None else list(map(_with_idx, idx, items))
 
     @property
     def _whole_batches(self) -> WholeBatches:
@@ -88,7 +86,8 @@ class _Batches(Iterator[list[int]]):
     def __next__(self) -> list[int]:
         if self.is_spent:
             raise StopIteration
-        if (current := self.current) is None:
+        current = self.current
+        if current is None:
             current = self.current = self.start()
         done, place = divmod(self.asked, len(self.ranks))
         self.asked += 1
@@ -105,7 +104,8 @@ class _Batches(Iterator[list[int]]):
 
     def state_dict(self) -> dict[str, int]:
         "For torchdata's `StatefulDataLoader`, which saves this when it asks for a batch, ahead of the loop."
-        if (current := self.current) is None:
+        current = self.current
+        if current is None:
             return {"step": 0, "ended": self.is_spent}
         return {"step": current.first + min(current.requests, len(current)), "ended": current is not self.passes.open}
 
@@ -148,7 +148,8 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
         if isinstance(data, Integral):
             data = whole("data", data)
         else:
-            check_map_style(data := data.ds if isinstance(data, IndexedDataset) else data)
+            data = data.ds if isinstance(data, IndexedDataset) else data
+            check_map_style(data)
         _refuse_silent_resharding(shard)
         layout = Layout(whole("bs", bs), shuffle, drop_last, fixed_shape=fixed_shape)
         ranks = find_ranks(rank, world_size, gather)
@@ -180,7 +181,8 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
         plan, step, rank = current.plan, current.next_call[method], self._run.ranks.rank
         if step < plan.steps:
             rows = Rows.planned(plan, step, rank)
-            if (found := current.match(rows, idx)) is not None:
+            found = current.match(rows, idx)
+            if found is not None:
                 return found
         idx, handed = as_array(idx), min(current.first + current.requests, plan.steps)
         for later in range(step + 1, handed):

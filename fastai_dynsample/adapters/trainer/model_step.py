@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/adapters/trainer/model_step.ipynb #8372bfef
+# %% ../../../nbs/adapters/trainer/model_step.ipynb #9ae6b49a
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_dynsample.adapters.learner.weighing import gated, weigh
 from fastai_dynsample.adapters.trainer.recipes import (
     GivenRecipe,
     Inputs,
@@ -27,19 +26,21 @@ from fastai_dynsample.adapters.trainer.recipes import (
     recipes_for,
     totals,
 )
-from fastai_dynsample.core.checks import Array, warn
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.engine.hooks import wish_for_losses
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.measure.divisors import Divisor
-from fastai_dynsample.measure.graphs import Edge, edges_below, entrance, parameters_below
+from fastai_dynsample.measure.gates import Gates
 from fastai_dynsample.measure.loss_graph import SIGMOID, SOFTMAX, is_mean_over_labels, saved_weights
 from fastai_dynsample.measure.pulls import with_pulls
+from fastai_dynsample.measure.reach import check_trainers_loss, trains_more_than
 from fastai_dynsample.measure.recorder import BatchResult
-from fastai_dynsample.measure.scaling import StepScale
+from fastai_dynsample.measure.scaling import StepScale, needs_scale
+from fastai_dynsample.tensors.graphs import Edge, entrance
 from fastai_dynsample.tensors.walking import mapped, plain, take_rows, tensors_in
 
-# %% ../../../nbs/adapters/trainer/model_step.ipynb #9ae6b49a
+# %% ../../../nbs/adapters/trainer/model_step.ipynb #8372bfef
 _NO_RECIPE = (
     "The loss is not the cross-entropy, squared error or binary cross-entropy of the model's `logits` and the batch's "
     "`labels`, so each row's loss is not known. Subclass SamplingTrainer, and give it in `sample_losses`."
@@ -47,11 +48,6 @@ _NO_RECIPE = (
 _STRAYED = (
     "The first batch's loss matched a known formula, but later ones did not. So the losses and weights since then "
     "were wrong, and the fit ends here. Subclass SamplingTrainer, and give each row's loss in `sample_losses`."
-)
-_UNWEIGHED = (
-    "The loss does not come from the rows of the output of `model(...)`, or the model works it out itself in a way "
-    "that is not known. So {}. Compute it from `outputs.logits` in `compute_loss_func`, or subclass SamplingTrainer "
-    "with a `sample_losses` whose mean is the model's loss."
 )
 
 
@@ -86,11 +82,8 @@ def _tells(loss: Tensor) -> bool:
 def _has_side_term(loss: Tensor, outputs: Any, row_losses: list[Tensor]) -> bool:
     "Does the model give a second number like its `loss`, or does that train something that the rows do not?"
     others = [part for part in tensors_in(outputs) if part is not loss and part.requires_grad]
-    if any(part.shape == loss.shape and part is not logits_of(outputs) for part in others):
-        return True
-    rows = [part for part in (*others, *row_losses) if part.requires_grad]
-    through_rows = {id(parameter) for parameter in parameters_below([entrance(part) for part in rows])}
-    return any(id(parameter) not in through_rows for parameter in parameters_below([entrance(loss)]))
+    has_second = any(part.shape == loss.shape and part is not logits_of(outputs) for part in others)
+    return has_second or trains_more_than(loss, [*others, *row_losses])
 
 # %% ../../../nbs/adapters/trainer/model_step.ipynb #4d969083
 class ModelStep:
@@ -130,23 +123,22 @@ class ModelStep:
 
     def _scaled(self, batch: _Batch, plan: Plan, loss: Tensor) -> Tensor:
         "`loss`, with the step's factor on its gradient. What the Trainer logs has none."
-        if not (plan.equal_weights or plan.needs_gains or batch.rows.gain is not None):
+        if not needs_scale(plan, batch.rows):
             return loss
         if not self.knows_scale and _tells(loss):
             self._find_scale(batch, loss)
-        target = self.labelling.target(batch.inputs)
-        if plan.equal_weights:
-            self.scale.follow(plan, target)
-        if (factor := self.scale(batch.rows, target)) is None or not loss.requires_grad:
+        factor = self.scale(plan, batch.rows, self.labelling.target(batch.inputs))
+        if factor is None:
             return loss
-        copy, gates = gated(loss)
-        weigh([loss], gates, [0], torch.as_tensor(factor).reshape(1))
-        return cast(Tensor, copy)
+        gates = Gates(loss)
+        gates.weigh(torch.as_tensor(factor).reshape(1), [0])
+        return cast(Tensor, gates.copy)
 
     def _find_scale(self, batch: _Batch, loss: Tensor) -> None:
         "With no recipe, a loss that the model gives for token labels is taken for a mean over those."
         self.knows_scale, labels = True, batch.inputs.get("labels")
-        if (recipe := self._any_recipe(batch, loss)) is not None:
+        recipe = self._any_recipe(batch, loss)
+        if recipe is not None:
             self.scale.power = 0 if self.trained.mean_over is None else 1
             divisor = recipe.divisor if self.trained.mean_over == "terms" else None
         else:
@@ -155,7 +147,8 @@ class ModelStep:
             divisor = Divisor() if has_tokens and is_usual else None
         if divisor is not None:
             self.labelling = recipe or Recipe(None, shifts=are_the_inputs(batch.inputs))
-            if len(target := self.labelling.target(batch.inputs)) == len(batch.rows.idx):  # Else its rows are joined
+            target = self.labelling.target(batch.inputs)
+            if len(target) == len(batch.rows.idx):  # Else its rows are joined
                 self.scale.set_divisor(divisor, batch.rows, target)
 
     def _any_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
@@ -168,7 +161,8 @@ class ModelStep:
 
     def _find_pulls(self, batch: _Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
         "Let the shift allow for the class weights and smoothing of `loss_func(outputs, labels)`."
-        assert self.run.epoch is not None and (shift := self.run.epoch.draft.logit_shift) is not None
+        shift = self.run.upcoming().draft.logit_shift
+        assert shift is not None
         logits = self.run.shifter.logits_of(outputs, logits_of)
 
         def loss_of(trial: Tensor, labels: Tensor) -> Any:
@@ -219,20 +213,16 @@ class ModelStep:
     def _gated(self, batch: _Batch, weights: Array, outputs: Any) -> Any:
         loss = own_loss(outputs)
 
-        def gate(part: Tensor) -> Tensor:
-            if part is loss or not part.requires_grad or (part.shape[:1] != weights.shape and part.numel() > 1):
-                return part
-            if part.numel() == 1 < len(weights):  # A term for the whole batch
-                return part
-            copy, gates = gated(part)
-            weigh([part], gates, [0], weights)
-            batch.gates.update(filter(None, gates))
-            batch.ungated.add(entrance(part))
-            return cast(Tensor, copy)
+        def has_rows(part: Tensor) -> bool:
+            "One number is a term for the whole batch, unless that has one row."
+            is_one_row = len(weights) == 1 and part.numel() <= 1
+            return part is not loss and (part.shape[:1] == weights.shape or is_one_row)
 
-        if loss is not None:
-            batch.ungated.add(entrance(loss))
-        return mapped(outputs, gate)
+        gates = Gates(outputs, has_rows)
+        gates.weigh(weights, [0] * len(gates.parts))
+        batch.gates.update(filter(None, gates.edges))
+        batch.ungated.update(entrance(part) for part, edge in zip(gates.parts, gates.edges) if edge or part is loss)
+        return gates.copy
 
     def _with_new_loss(self, batch: _Batch, loss: Tensor, outputs: Any, changed: Any) -> Any:
         "`changed`, with a `loss` that is made from its logits, if the recipe is known."
@@ -242,7 +232,8 @@ class ModelStep:
             if len(batch.rows.idx) == 1 or not _has_side_term(loss, outputs, given):
                 self.own.find(loss, recipes, outputs, batch.inputs, batch.items)
             self.has_tried_own = True
-        if (recipe := self.own.recipe) is None:
+        recipe = self.own.recipe
+        if recipe is None:
             return changed
         sums, counts = terms = recipe.terms(changed, batch.inputs)
         with torch.no_grad():  # The model's own loss shows what it has divided by
@@ -251,14 +242,6 @@ class ModelStep:
             before = totals(terms[0], loss)
             scale = torch.where(before > 0, loss / before, 1 / totals(counts, loss).clamp(min=1))
         return mapped(changed, lambda part: totals(sums, loss) * scale if part is loss else part)
-
-    def _check_gates(self, batch: _Batch, loss: Tensor) -> None:
-        reached = edges_below([entrance(loss)], batch.gates)
-        if reached.isdisjoint(batch.gates) or not reached.isdisjoint(batch.ungated):
-            if self.run.has_own_weights or self.run.shifter.is_needed:
-                raise ValueError(_UNWEIGHED.format("the policies' weights or shift would not reach the gradient"))
-            warn(_UNWEIGHED.format("rows that pad a batch train like real ones"))
-        self.has_checked_gates = True
 
     def _find_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
         "Until a batch tells, any recipe that suits will do: it has no finite loss to record."
@@ -273,7 +256,9 @@ class ModelStep:
 
     def _report(self, batch: _Batch, loss: Tensor) -> BatchResult:
         if batch.weights is not None and not self.has_checked_gates and _tells(loss):
-            self._check_gates(batch, loss)
+            is_strict = self.run.has_own_weights or self.run.shifter.is_needed
+            check_trainers_loss(loss, batch.gates, batch.ungated, is_strict)
+            self.has_checked_gates = True
         labels, idx = batch.inputs.get("labels"), batch.rows.idx
         if not self.run.has_recorded:
             self.run.team.catalog.check_labels(idx, labels)

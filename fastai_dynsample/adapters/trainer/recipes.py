@@ -70,7 +70,8 @@ class Recipe:
 
     def class_weights(self, inputs: Inputs) -> Tensor | None:
         "The sum of each row's, if there are any."
-        if (divisor := self.divisor) is None or divisor.weights is None:
+        divisor = self.divisor
+        if divisor is None or divisor.weights is None:
             return None
         return divisor.of_rows(self.target(inputs).to(divisor.weights.device))
 
@@ -83,7 +84,8 @@ class GivenRecipe(Recipe):
 
     def terms(self, outputs: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
         assert self.function is not None
-        if not isinstance(losses := self.function(outputs, inputs), Tensor) or losses.ndim != 1:
+        losses = self.function(outputs, inputs)
+        if not isinstance(losses, Tensor) or losses.ndim != 1:
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
             raise ValueError(f"`sample_losses` must give a tensor with one loss for each row, got {got}.")
         return losses.float(), torch.ones_like(losses)
@@ -101,10 +103,9 @@ def recipes_for(loss: Tensor, outputs: Any, inputs: Inputs, bs: int, smoothing: 
     if labels.is_floating_point() or logits.shape[:-1].numel() != labels.numel():
         return []
     make = partial(CrossEntropyLossFlat, reduction="none", weight=saved_weights(loss, SOFTMAX, logits))
-    options = product(
-        dict.fromkeys((smoothing, saved_smoothing(loss, logits.shape[-1]), 0.0)), (False, True)[: logits.ndim - 1]
-    )
-    return [Recipe(make(label_smoothing=eps), shifts, eps > 0) for eps, shifts in options]
+    smoothings = dict.fromkeys((smoothing, saved_smoothing(loss, logits.shape[-1]), 0.0))
+    shifting = (False, True) if logits.ndim > 2 else (False,)  # Only tokens can predict the next
+    return [Recipe(make(label_smoothing=eps), shifts, eps > 0) for eps, shifts in product(smoothings, shifting)]
 
 # %% ../../../nbs/adapters/trainer/recipes.ipynb #d5928d94
 def totals(values: Tensor, like: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from typing import Any
 
 from fastai_dynsample.adapters.learner.adapter import LearnerAdapter, Resumer, is_lr_find
 from fastai_dynsample.adapters.learner.checkpoint.experiment import GROUPS
-from fastai_dynsample.adapters.learner.checkpoint.fit import ResumableFit, Saving
-from fastai_dynsample.adapters.learner.reporter import unmix_loss
+from fastai_dynsample.adapters.learner.checkpoint.file import Saving
+from fastai_dynsample.adapters.learner.checkpoint.fit import ResumableFit
+from fastai_dynsample.adapters.learner.loss import unmix_loss
 from fastai_dynsample.core.checks import Array, choice, whole
 from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.loading.bookmark import Bookmark
@@ -47,7 +48,7 @@ class Checkpoint(Resumer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = from_pickle("Checkpoint", state)
-        vars(self).update(state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None)
+        self.__dict__.update(state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None)
 
     def __call__(self, event_name: str) -> None:
         "`validate`, `get_preds` and `lr_find` are not part of the fit."
@@ -57,7 +58,7 @@ class Checkpoint(Resumer):
 
     def before_fit(self) -> None:
         if self._fit is not None:
-            self._fit.replay.close()
+            self._fit.replay.end()
             self._fit, self._was_interrupted = None, True
 
     def before_plan(self, adapter: LearnerAdapter | None) -> Bookmark:

@@ -32,7 +32,8 @@ def named_callbacks(learn: Any) -> Iterator[tuple[str, Any]]:
     "Each callback under a name that is the same when the script runs again."
     counts = Counter[str]()
     for cb in learn.cbs:
-        counts[name := type(cb).__name__] += 1
+        name = type(cb).__name__
+        counts[name] += 1
         yield f"{name}/{counts[name]}", cb
 
 
@@ -74,13 +75,16 @@ class CallbackStates:
             names = [name for kind, names in _FASTAIS_STATE.items() if is_a(cb, kind) for name in names]
             if _has_state_dict(cb):
                 states[key] = cb.state_dict()
-            elif state := {name: vars(cb)[name] for name in names if name in vars(cb)} | self._changed_numbers(key, cb):
+                continue
+            state = {name: vars(cb)[name] for name in names if name in vars(cb)} | self._changed_numbers(key, cb)
+            if state:
                 states[key] = state
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
         for key, cb in named_callbacks(self.learn):
-            if (saved := states.get(key)) is None:
+            saved = states.get(key)
+            if saved is None:
                 continue
             if _has_state_dict(cb):
                 cb.load_state_dict(saved)

@@ -121,7 +121,8 @@ class Contents:
         "Refuse a fit with other settings, unless those are `allowed`. Gives the groups that differ."
         changing = [name for fit in self.fits for name in fit["changing"]]
         found = differences(self.fits[place], ours, changing)
-        if refused := [group for group in found if group not in allowed]:
+        refused = [group for group in found if group not in allowed]
+        if refused:
             raise ValueError(
                 f"The checkpoint {path} is from a fit with {', and '.join(found[group] for group in refused)}. "
                 f"{_AFRESH} To go on from it all the same, pass `may_differ={list(found)}` to Checkpoint."

@@ -104,7 +104,8 @@ def layer_name(layer: nn.Module) -> str:
 def _of_module(name: str, module: nn.Module, tensors: bool, depth: int) -> Named:
     for inner, layer in module.named_modules(prefix=name):
         yield inner, layer_name(layer)
-        if is_own(forward := getattr(type(layer), "forward", None)):
+        forward = getattr(type(layer), "forward", None)
+        if is_own(forward):
             yield from code_of(inner, forward)
         parts = attributes_of(layer) | (dict(layer._buffers) if tensors else {})
         yield from of_parts(inner, parts, tensors, depth)
@@ -145,7 +146,8 @@ def described(name: str, value: Any, tensors: bool = True, depth: int = _DEPTH) 
         yield from _of_module(name, value, tensors, depth)
     elif not isinstance(value, Learner):
         yield name, type(value).__name__
-        if is_own(call := inspect.getattr_static(type(value), "__call__", None)):
+        call = inspect.getattr_static(type(value), "__call__", None)
+        if is_own(call):
             yield from code_of(name, call)
         if callable(value) or name.endswith("config"):
             yield from of_parts(name, attributes_of(value), tensors, depth)

@@ -23,11 +23,10 @@ from fastai_dynsample.adapters.learner.checkpoint.describing import (
     of_parts,
     own_methods,
 )
-from fastai_dynsample.adapters.learner.reporter import real_loss
+from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.loading.indexed import unwrap
-from fastai_dynsample.measure.unreduced import unwrapped
 
 # %% ../../../../nbs/adapters/learner/checkpoint/experiment.ipynb #da120064
 _FASTAIS = (
@@ -59,7 +58,8 @@ def _what_it_changes(cb: Any) -> set[str]:
 
 def changes_training(cb: Any) -> bool:
     "Would the fit give another model without `cb`? Policies are compared by themselves."
-    if (stated := vars(cb).get("changes_training", getattr(type(cb), "changes_training", None))) is not None:
+    stated = vars(cb).get("changes_training", getattr(type(cb), "changes_training", None))
+    if stated is not None:
         return bool(stated)
     return not isinstance(cb, Policy) and (is_a(cb, *_FASTAIS) or bool(_what_it_changes(cb)))
 
@@ -91,7 +91,7 @@ def _schedules(learn: Any, shares: Any) -> dict[str, list[float]]:
 def rates_and_loss(learn: Any) -> dict[str, Any]:
     "What the script asks of a fit that is starting."
     rates = {name: [float(hypers.get(name, 0)) for hypers in learn.opt.hypers] for name in ("lr", "wd")}
-    loss = real_loss(learn)[0]
+    loss = loss_of(learn).given
     return rates | _schedules(learn, _COARSE) | {"loss": getattr(loss, "__name__", type(loss).__name__)}
 
 
@@ -124,7 +124,7 @@ def _details(learn: Any, loader: Any) -> Iterator[Named]:
     model, cbs = get_model(learn.model), [cb for cb in learn.cbs if changes_training(cb)]
     yield described("model.layers", len(list(model.modules())))
     yield described("model", model, tensors=False)
-    yield described("loss", unwrapped(real_loss(learn)[0])[0])
+    yield described("loss", loss_of(learn).func)
     yield from (_of_optimizer(learn), _of_transforms(loader), *map(_of_callback, cbs))
     for policy in (cb for cb in learn.cbs if isinstance(cb, Policy)):
         functions = {name: value for name, value in arguments_of(policy).items() if callable(value)}

@@ -6,180 +6,72 @@
 __all__ = []
 
 # %% ../../../../nbs/adapters/learner/checkpoint/fit.ipynb #16ec59aa
-from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 from fastai.callback.core import CancelEpochException, CancelFitException
-from fastcore.foundation import L
-from torch.utils import data as tud
 
-from fastai_dynsample.adapters.learner.adapter import LearnerAdapter, Resumer
+from fastai_dynsample.adapters.learner.adapter import LearnerAdapter
 from fastai_dynsample.adapters.learner.checkpoint.callback_state import CallbackStates
 from fastai_dynsample.adapters.learner.checkpoint.contents import Contents, describe_fit
-from fastai_dynsample.adapters.learner.checkpoint.experiment import batch_size_of, details_of, experiment_of, unequal
-from fastai_dynsample.adapters.learner.checkpoint.learner_state import (
-    History,
-    device_of,
-    infinite_by_design,
-    learner_state,
-    not_finite,
-    random_state,
-    set_learner_state,
-    set_random_state,
-    set_weights,
-)
-from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
-from fastai_dynsample.core.checks import Array, warn
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.identity import Identity
+from fastai_dynsample.adapters.learner.checkpoint.experiment import details_of, experiment_of, unequal
+from fastai_dynsample.adapters.learner.checkpoint.file import FitFile, Saving
+from fastai_dynsample.adapters.learner.checkpoint.learner_state import History, learner_state, set_learner_state
+from fastai_dynsample.adapters.learner.checkpoint.place import Place
+from fastai_dynsample.adapters.learner.checkpoint.replay import Replay
+from fastai_dynsample.adapters.learner.loaders import View, ranks_of
 from fastai_dynsample.data.introspect import is_a
-from fastai_dynsample.engine.files import check_writable
 from fastai_dynsample.engine.progress import load_run, save_run
-from fastai_dynsample.engine.ranks import require_equal
 from fastai_dynsample.loading.bookmark import Bookmark
-from fastai_dynsample.loading.indexed import IndexedDL
 from fastai_dynsample.tensors.packing import checksum
 from fastai_dynsample.tensors.walking import tensors_in
 
 # %% ../../../../nbs/adapters/learner/checkpoint/fit.ipynb #ea1ded7e
-_BOOKMARK = ("batches", "step", "shifted", "workers")
-_KEEP_THE_TABLE = ("TrainEvalCallback", "Recorder", "ProgressCallback")  # These go on through an epoch that is done
-
-
-def _identity(data: TrainingData | None, dl: Any) -> Identity:
-    if data is not None:
-        return Identity.of(data.catalog)
-    dataset: Any = getattr(dl, "dataset", None)
-    return Identity.of(Catalog(dataset)) if hasattr(type(dataset), "__len__") else Identity(0, type(dataset).__name__)
-
-
-def _after_skipping(dl: Any, bookmark: Bookmark) -> Generator[Any, None, None]:
-    "The batches of any loader from `bookmark` on. Those before it are loaded and thrown away."
-    batches, bookmark.shifted = iter(dl), True
-    deque(islice(batches, bookmark.batches), maxlen=0)
-    bookmark.arrive()
-    for batch in batches:
-        bookmark.batches += 1
-        yield batch
-
-
-@dataclass(eq=False)
-class Saving:
-    "What a Checkpoint asks of each of its fits."
-
-    path: Path
-    every: int | None
-    may_differ: tuple[str, ...]
-    unsaved: dict[int, dict[str, Array]]  # By their place, the ends of earlier fits that the file lacks
-
-
 class ResumableFit:
-    "One call of `fit`, which goes on from the checkpoint at `path` and writes to it."
+    "One call of `fit`, which goes on from the checkpoint and writes to it."
 
     def __init__(self, learn: Any, adapter: LearnerAdapter | None, saving: Saving) -> None:
-        self.learn, self.adapter, self.saving, self.path, self.every = learn, adapter, saving, saving.path, saving.every
-        self.ranks = ranks_of(learn)
-        self.data = self._find_data()
-        policies = [] if adapter is None else adapter.policies
-        identity = _identity(self.data, self.loaders[0]) if adapter is None else adapter.run.team.identity
-        self.description = describe_fit(learn, identity, policies)
-        self.identity = identity
+        self.learn, self.adapter, self.saving, self.ranks = learn, adapter, saving, ranks_of(learn)
+        self.file, self.place = FitFile(learn, saving, self.ranks), Place(learn, adapter, self.ranks)
+        self.replay, self.history, self.callbacks = Replay(learn), History(), CallbackStates(learn)
+        self.data = self.place.identity()
+        self.description = describe_fit(learn, self.data, [] if adapter is None else adapter.policies)
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
-        self.entry = experiment_of(learn, self.loaders[0], self.ranks.world)
+        self.entry = experiment_of(learn, self.place.loaders[0], self.ranks.world)
         self.entry |= {"description": self.description, "rows": self.rows}
         self.fits: list[dict[str, Any]] = [self.entry]
-        self.differing: list[str] = []  # The groups of settings that the script has changed since the checkpoint
         self.saved: Contents | None = None  # Until it is loaded
-        self.replaced: int | None = None  # The earlier fit whose end is the file, until this one saves
-        self.history, self.may_be_infinite, self.has_diverged = History(), infinite_by_design(learn), False
-        self.callbacks = CallbackStates(learn)
         self.mid_epoch_states: dict[str, Any] = {}  # Of the callbacks, until all have had this epoch's `before_train`
         self.loaded: set[int] = set()  # Where the latest batch's tensors are, while callbacks may be idle
         self.done = 0  # The epochs that need no training
         self.is_past = False  # Has the checkpoint got to the end of this fit, or beyond?
         self.phase = "between"  # Or 'replaying', 'training' or 'trained'
-        self.replay = ExitStack()  # Undoes what was done to the callbacks for an epoch that is already done
-
-    def _find_data(self) -> TrainingData | None:
-        "The training data, if its batches can be told by index. Call it when `learn.dl` is the stock loader."
-        learn = self.learn
-        self.loaders = own_loaders(learn)
-        data = None if self.adapter is None else self.adapter.data
-        if data is None and is_shared_by_fastai(learn, self.ranks):
-            with suppress(TypeError, ValueError):
-                found = TrainingData(self.loaders, traced=False)
-                if self.ranks.world > 1:
-                    found.check_shareable()
-                data = found
-        self.loaders += [dl for dl in getattr(learn.dls, "loaders", ()) if is_a(dl, "DistributedDL")]
-        return data
-
-    def _say(self, message: str) -> None:
-        if not self.ranks.rank:
-            print(message)
-
-    def _read(self, place: int) -> int | None:
-        "Check the file against this fit, and keep it if it has got this far. Gives a checksum of it."
-        if not self.ranks.rank:
-            check_writable(self.path, "Checkpoint")
-        self._check_saveable()
-        if not self.path.exists():
-            return None
-        saved = Contents.read(self.path, device_of(self.learn))
-        if place >= len(saved.fits):
-            self.replaced = len(saved.fits) - 1 if saved.finished else None
-            return None
-        saved.check_fit(place, self.description, self.identity, self.path)
-        if not self.ranks.rank:  # The file has its settings, and another rank's may hold its own number
-            self.differing = saved.check_settings(place, self.entry, self.saving.may_differ, self.path)
-        self.saved = saved
-        return checksum([saved.fits, saved.epoch, saved.ranks])
 
     def open(self, earlier: list[dict[str, Any]]) -> None:
         "Check the file against this fit, which follows the script's `earlier` ones. The Learner does not change."
-        place = len(earlier)
-        self.fits = [*earlier, self.entry]
-        for stale in [other for other in self.saving.unsaved if other >= place]:
-            del self.saving.unsaved[stale]
-        checksums, differing = zip(*self.ranks.share(lambda: (self._read(place), self.differing)))
-        require_equal(checksums, "checkpoints", f"Every rank must be able to read the same {self.path}.")
-        if (saved := self.saved) is None:
+        self.fits, number, path = [*earlier, self.entry], len(earlier), self.saving.path
+        self.ranks.together(self._check_saveable)
+        self.saved = saved = self.file.open(number, self.entry, self.data)
+        if saved is None:
             return
-        theirs, self.differing = saved.fits[place], differing[0]
+        theirs = saved.fits[number]
         self.rows.update(theirs["rows"])
         self.entry["changing"] = theirs["changing"]
         self.entry["idle"] = [name for name in self.entry["idle"] if name in theirs["idle"]]
         self.done, self.is_past = saved.epoch, saved.finished
-        if place < len(saved.fits) - 1:
-            self._open_earlier(saved, place)
+        if number < len(saved.fits) - 1:
+            self.done, self.is_past = max(self.rows, default=-1) + 1, True
+            self.saved = self.file.end_of_earlier_fit(saved, number, self.description)
         elif saved.finished:
-            self._say(
-                f"{self.path} holds this fit, finished, so it is loaded and not repeated. Delete it to train again."
+            self.ranks.say(
+                f"{path} holds this fit, finished, so it is loaded and not repeated. Delete it to train again."
             )
         else:
             batches = (saved.ranks[0]["pass"] or {}).get("batches", 0)
-            self._say(f"Resuming from {self.path}, at batch {batches} of epoch {saved.epoch}.")
-
-    def _open_earlier(self, latest: Contents, place: int) -> None:
-        "The file is from a later fit of the script. The code after this one must find the model that it left."
-        self.done, self.is_past = max(self.rows, default=-1) + 1, True
-        self.saved = Contents.read_earlier(self.path, device_of(self.learn), place)
-        if self.saved is not None:
-            self._say(f"{self.path} is past this fit, so its result is loaded and it is not repeated.")
-            return
-        is_alike = latest.fits[-1]["description"]["model"] == self.description["model"]
-        if is_alike:
-            set_weights(self.learn, latest.learner, ["loss"])
-        self._say(
-            f"{self.path} is past this fit, so it is skipped. The file has only the model of the script's fit number "
-            f"{len(latest.fits)}, which is loaded {'now' if is_alike else 'there'} (`fine_tune` counts as two fits)."
-        )
+            self.ranks.say(f"Resuming from {path}, at batch {batches} of epoch {saved.epoch}.")
 
     def _check_saveable(self) -> None:
         "Fail now on what would fail at the first save."
@@ -196,46 +88,26 @@ class ResumableFit:
 
     def begin_epoch(self) -> Bookmark:
         "Where this epoch starts. It is cancelled if it is already done."
-        learn = self.learn
-        self.bookmark = Bookmark(workers={} if self.every else None)
-        if own_loaders(learn)[0] is not self.loaders[0]:  # A callback has changed the loader
-            self.data = self._find_data()
-        if learn.epoch < self.done:
-            self._replay()
+        self.place.begin_epoch(bool(self.saving.every))
+        if self.learn.epoch < self.done:
+            values, samples = self.rows.get(self.learn.epoch, ([], None))
+            if self.adapter is not None:
+                self.adapter.samples = samples
+            self.replay.begin(values)
+            self.phase = "replaying"
             raise CancelEpochException
         if self.is_past:
             self._conclude()
             raise CancelFitException
         if self.saved is not None:
             self._load(self.saved)
-        self.random_at_start = random_state(learn, self.loaders)
-        self.rows_before = len(self._table)
-        self.phase = "training"
-        return self.bookmark
+        self.place.note_start()
+        self.rows_before, self.phase = len(self._table), "training"
+        return self.place.bookmark
 
     @property
     def _table(self) -> list[Any]:
         return list(getattr(vars(self.learn).get("recorder"), "values", ()))
-
-    def _replay(self) -> None:
-        "Show the saved row of this epoch. Other callbacks do not hear of its end: they would see an untrained model."
-        learn = self.learn
-        values, samples = self.rows.get(learn.epoch, ([], None))
-        if recorder := vars(learn).get("recorder"):
-            recorder.log = L([learn.epoch, *values])
-        if self.adapter is not None:
-            self.adapter.samples = samples
-        for cb in learn.cbs:
-            if not (isinstance(cb, Resumer) or any(is_a(cb, kind) for kind in _KEEP_THE_TABLE)):
-                self._set_for_replay(cb, "run", False)
-        writer = getattr(learn.logger, "__self__", None)
-        if writer is not None and is_a(writer, "CSVLogger") and writer.append:  # Its file has this row already
-            self._set_for_replay(learn, "logger", writer.old_logger)
-        self.phase = "replaying"
-
-    def _set_for_replay(self, owner: Any, name: str, value: Any) -> None:
-        self.replay.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
 
     def _conclude(self) -> None:
         "End a fit that the checkpoint is past. A tracker would now load its best model over that of a later fit."
@@ -247,22 +119,15 @@ class ResumableFit:
 
     def watch_batches(self) -> None:
         "Put `learn.dl` behind a view that saves between batches, and starts at the bookmark."
-        learn, bookmark, dl = self.learn, self.bookmark, self.learn.dl
         self.callbacks.restore(self.mid_epoch_states)
         self.mid_epoch_states = {}
-        if not (self.every or bookmark.batches or self.entry["idle"]):
-            return
-        if self.adapter is not None or not (self.every or bookmark.batches):
-            learn.dl = View(dl, lambda: self._batches(batch for batch in dl), len(dl))
-        elif (data := self.data) is not None and not isinstance(self.loaders[0], IndexedDL):
-            plan, length = data.own_order(dl, self.ranks)
-            batches = (batch for _, batch in data.feed.batches(plan, self.ranks.rank, None, bookmark))
-            learn.dl = View(data.dl, lambda: self._batches(batches), length)
-        else:
-            learn.dl = View(dl, lambda: self._batches(_after_skipping(dl, bookmark)), len(dl))
+        needs_bookmark = bool(self.saving.every or self.place.bookmark.batches)
+        if needs_bookmark or self.entry["idle"]:
+            dl, batches, length = self.place.batches(needs_bookmark)
+            self.learn.dl = View(dl, partial(self._batches, batches), length)
 
     def _batches(self, batches: Generator[Any, None, None]) -> Iterator[Any]:
-        learn, first = self.learn, self.bookmark.batches
+        learn, first, every = self.learn, self.place.bookmark.batches, self.saving.every
         with closing(batches):
             for number, batch in enumerate(batches, first):
                 if self.entry["idle"]:
@@ -271,8 +136,8 @@ class ResumableFit:
                     learn.one_batch(number, batch)
                 else:
                     yield batch
-                if self.every and learn.train_iter % self.every == 0:
-                    self._save(in_epoch=True)
+                if every and learn.train_iter % every == 0:
+                    self.file.save(self._contents(in_epoch=True))
 
     def note_batch(self) -> None:
         "A callback that edits batches is part of the experiment from the first that it has edited."
@@ -287,7 +152,7 @@ class ResumableFit:
         learn, phase = self.learn, self.phase
         self.phase = "between"
         if phase == "replaying":
-            self.replay.close()
+            self.replay.end()
             if learn.epoch + 1 == self.done and self.is_past:
                 self._conclude()
                 if self.done < learn.n_epoch:
@@ -301,7 +166,7 @@ class ResumableFit:
             self.rows[learn.epoch] = values, None if self.adapter is None else self.adapter.samples
             self.done = learn.epoch + 1
             if not self._is_finished:  # A finished fit is saved after its last callback
-                self._save()
+                self.file.save(self._contents(in_epoch=False))
 
     @property
     def _is_finished(self) -> bool:
@@ -311,87 +176,36 @@ class ResumableFit:
 
     def end(self) -> None:
         "If the file will not hold this fit's end, keep that in case another fit follows."
-        self.replay.close()
-        if self.is_past:
+        self.replay.end()
+        if self.is_past or (self._is_finished and self.file.save(self._contents(in_epoch=False))):
             return
-        is_saved = self._is_finished and self._save()
-        if not is_saved and (contents := self._contents(in_epoch=False)) is not None:
+        contents = self._contents(in_epoch=False)
+        if contents is not None:
             self.saving.unsaved[len(self.fits) - 1] = contents.as_earlier()
 
     # The file
 
     def _contents(self, in_epoch: bool) -> Contents | None:
         "The checkpoint of this moment, on rank 0. All ranks call it."
-        learn, ranks = self.learn, self.ranks
+        learn, mine = self.learn, self.place.read(in_epoch)
         sampling, arrays = (None, {}) if self.adapter is None else save_run(self.adapter.run, all_ranks=True)
-        mine: dict[str, Any] = {"random": random_state(learn, self.loaders), "pass": None}
-        if in_epoch:
-            place = {name: getattr(self.bookmark, name) for name in _BOOKMARK}
-            mine["pass"] = place | {"random_at_start": self.random_at_start, "bs": batch_size_of(self.loaders[0])}
-        everyones, epoch = ranks.share(lambda: mine), learn.epoch if in_epoch else self.done
-        if ranks.rank:
+        everyones = self.ranks.share(lambda: mine)
+        if self.ranks.rank:
             return None
-        changed = unequal(self.entry["details"], details_of(learn, self.loaders[0]))
+        changed = unequal(self.entry["details"], details_of(learn, self.place.loaders[0]))
         self.entry["changing"] = sorted({*self.entry["changing"], *changed})
-        finished = not in_epoch and self._is_finished
-        return Contents(
-            self.fits, epoch, finished, learner_state(learn, self.history, self.callbacks), everyones, sampling, arrays
-        )
-
-    def _write(self, contents: Contents | None) -> bool:
-        if contents is None:
-            return False
-        if spoiled := sorted(not_finite(self.learn) - self.may_be_infinite):
-            if not self.has_diverged:
-                warn(
-                    f"Training has diverged: {spoiled[0]} is not finite. So nothing is saved, and {self.path} stays "
-                    "as it was. To go on from it with a lower learning rate, pass `may_differ='lr'` to Checkpoint."
-                )
-            self.has_diverged = True
-            return False
-        unsaved = {name: array for members in self.saving.unsaved.values() for name, array in members.items()}
-        contents.write(self.path, unsaved, None if self.replaced in self.saving.unsaved else self.replaced)
-        self.saving.unsaved.clear()
-        self.replaced = None
-        return True
-
-    def _save(self, in_epoch: bool = False) -> bool:
-        "Says whether the file was written."
-        contents = self._contents(in_epoch)
-        return bool(self.ranks.share(lambda: self._write(contents))[0])
+        epoch, finished = (learn.epoch, False) if in_epoch else (self.done, self._is_finished)
+        state = learner_state(learn, self.history, self.callbacks)
+        return Contents(self.fits, epoch, finished, state, everyones, sampling, arrays)
 
     def _load(self, saved: Contents) -> None:
-        learn, ranks, what = self.learn, self.ranks, f"The checkpoint {self.path}"
-        mine = saved.ranks[ranks.rank] if ranks.rank < len(saved.ranks) else None
-        if (place := (mine or saved.ranks[0])["pass"]) is not None:
-            then = saved.epoch, len(saved.ranks), place["bs"]
-            now = learn.epoch, ranks.world, batch_size_of(self.loaders[0])
-            if then != now:
-                form = "epoch {}, on {} rank(s) with batches of {}"
-                raise ValueError(
-                    f"{what} is from the middle of {form.format(*then)}, so it cannot go on in {form.format(*now)}. "
-                    "Finish that epoch with the saved batch size and number of ranks. You can change both once a "
-                    "checkpoint is from an epoch's end."
-                )
-        if (adapter := self.adapter) is not None:
-            ranks.together(lambda: load_run(adapter.run, saved.sampling, saved.arrays, what))
+        adapter, what = self.adapter, f"The checkpoint {self.saving.path}"
+        self.place.check(saved, what)
+        if adapter is not None:
+            self.ranks.together(lambda: load_run(adapter.run, saved.sampling, saved.arrays, what))
             adapter.run.shared.loaded = False  # No `start_epoch` has to match it
         self.saved = None
-        set_learner_state(learn, saved.learner, self.history, self.callbacks, self.differing)
-        self.mid_epoch_states = saved.learner["callbacks"] if place is not None and adapter is not None else {}
-        self._warm_up_loaders(saved.epoch)
-        if mine is not None and place is not None:
-            set_random_state(learn, self.loaders, place["random_at_start"])
-            self.bookmark = Bookmark(**{name: place[name] for name in _BOOKMARK})
-            self.bookmark.on_arrival = lambda: set_random_state(learn, self.loaders, mine["random"])
-        elif mine is not None:
-            set_random_state(learn, self.loaders, mine["random"])
-
-    def _warm_up_loaders(self, epochs: int) -> None:
-        "Do now what draws random numbers only once, since the saved run had done it."
-        getattr(self.learn.dls, "n_inp", None)  # fastai finds this out by loading an item, at the first batch
-        data = self.data if self.adapter is None else self.adapter.data
-        ours = [data.feed.torch_feed.twin] if epochs and data is not None and data.feed.torch_feed else []
-        for dl in [*ours, *(self.loaders if epochs or len(self.fits) > 1 else ())]:
-            if isinstance(dl, tud.DataLoader) and dl.persistent_workers:
-                iter(dl)  # torch draws the workers' seed when they start
+        set_learner_state(self.learn, saved.learner, self.history, self.callbacks, self.file.differing)
+        is_in_epoch = saved.ranks[0]["pass"] is not None
+        self.mid_epoch_states = saved.learner["callbacks"] if is_in_epoch and adapter is not None else {}
+        self.place.restore(saved, is_first_fit=len(self.fits) == 1)

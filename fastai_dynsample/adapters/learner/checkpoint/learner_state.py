@@ -18,7 +18,7 @@ from torch import nn
 
 from fastai_dynsample.adapters.learner.checkpoint.callback_state import CallbackStates, named_callbacks
 from fastai_dynsample.adapters.learner.checkpoint.describing import layer_name
-from fastai_dynsample.adapters.learner.reporter import real_loss
+from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.loading.indexed import unwrap
@@ -37,7 +37,7 @@ def device_of(learn: Any) -> torch.device:
 
 
 def _modules(learn: Any) -> dict[str, nn.Module]:
-    found = {"model": get_model(learn.model), "loss": real_loss(learn)[0]}
+    found = {"model": get_model(learn.model), "loss": loss_of(learn).given}
     return {name: module for name, module in found.items() if isinstance(module, nn.Module)}
 
 
@@ -158,8 +158,8 @@ def _set_optimizer(learn: Any, state: dict[str, Any], differing: Collection[str]
         for name, value in opt.state.get(parameter, {}).items():  # It may have been saved on another device
             if isinstance(value, torch.Tensor):
                 opt.state[parameter][name] = value.to(parameter.device)
-    if state["scaler"] and (scaler := vars(learn).get("scaler")):
-        scaler.load_state_dict(state["scaler"])
+    if state["scaler"] and vars(learn).get("scaler"):
+        learn.scaler.load_state_dict(state["scaler"])
 
 
 def set_learner_state(
@@ -169,7 +169,9 @@ def set_learner_state(
     set_weights(learn, state, differing)
     _set_optimizer(learn, state, differing)
     callbacks.restore(state["callbacks"])
-    if (saved := state["recorder"]) and (recorder := vars(learn).get("recorder")):
+    saved = state["recorder"]
+    recorder = vars(learn).get("recorder")
+    if saved and recorder:
         recorder.iters = saved["iters"]
         recorder.smooth_loss.count, recorder.smooth_loss.val = saved["smooth"]
         learn.smooth_loss = recorder.smooth_loss.value
