@@ -1,5 +1,28 @@
 project:
   type: website
+  render: # The pages of sidebar.yml
+    - /*.ipynb
+    - "!/digits.ipynb"
+    - "!/demo_tasks.ipynb"
+    - /howto/*.ipynb
+    - /policies/*.ipynb
+    - "!/policies/turns.ipynb"
+    - /adapters/learner/checkpoint/callback.ipynb
+    - /adapters/learner/policy.ipynb
+    - /adapters/learner/saving.ipynb
+    - /adapters/loop/plan_loader.ipynb
+    - /adapters/loop/sampler.ipynb
+    - /audit/fix.ipynb
+    - /audit/issues.ipynb
+    - /audit/plots.ipynb
+    - /audit/show.ipynb
+    - /core/doubts.ipynb
+    - /core/noise.ipynb
+    - /core/stats.ipynb
+    - /core/trust.ipynb
+    - /engine/answers.ipynb
+    - /loading/indexed.ipynb
+    - /measure/unreduced.ipynb
 
 filters: [tidy.lua]
 

@@ -1,4 +1,4 @@
-# The notebooks that are not listed are internal. They have pages, but no place in the sidebar or the search.
+# The notebooks that are not listed are internal, and `render` in _quarto.yml leaves them out of the site.
 website:
   sidebar:
     collapse-level: 2
@@ -55,6 +55,7 @@ website:
             contents:
               - adapters/learner/checkpoint/callback.ipynb
               - adapters/learner/saving.ipynb
+              - formats.ipynb
           - section: Other trainers
             contents:
               - adapters/loop/plan_loader.ipynb
@@ -64,6 +65,7 @@ website:
           - section: Building your own
             contents:
               - adapters/learner/policy.ipynb
+              - hooks.ipynb
               - engine/answers.ipynb
               - transforms.ipynb
               - loading/indexed.ipynb
@@ -73,6 +75,11 @@ website:
           - how_it_works.ipynb
           - combining.ipynb
           - works_with.ipynb
+          - section: Judging labels
+            contents:
+              - core/noise.ipynb
+              - core/doubts.ipynb
+              - core/trust.ipynb
       - section: Benchmarks
         contents:
           - benchmarks.ipynb

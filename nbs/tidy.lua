@@ -20,7 +20,7 @@ end
 -- Signatures name each type by its full path, which pushes the comments out of sight.
 function CodeBlock(block)
   if block.text:match("^def [%w_]+%(\n") then
-    for _, path in ipairs({ "collections%.abc%.", "typing%.", "fastai_dynsample%.[%l_]+%.[%l_]+%.", "matplotlib%.axes%._axes%." }) do
+    for _, path in ipairs({ "collections%.abc%.", "typing%.", "fastai_dynsample%.[%l_.]+%.", "matplotlib%.axes%._axes%." }) do
       block.text = block.text:gsub(path, "")
     end
     block.text = block.text:gsub("numpy%.ndarray%b[]", "ndarray")

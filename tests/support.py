@@ -253,7 +253,9 @@ POLICIES = {
 }
 ARRANGE = ("cycle", "bins", "length", "tokens", "together", "custom", "composed")
 KEEP_THE_EPOCH = ("track", "weight", "adjust")
-ON_THREE_RANKS = (*ARRANGE, "track", "easy", "imbalance")  # Every way to form batches, and epochs of other lengths
+# For what does not depend on the policy. Together these use every kind of hook
+FEW = ("track", "imbalance", "custom", "composed")
+ON_THREE_RANKS = ("tokens", "together", "cycle", *FEW)  # Each way to deal batches to the ranks
 
 
 class SyncCounter(TorchFunctionMode):

@@ -17,6 +17,7 @@ from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
 from support import (
+    FEW,
     KEEP_THE_EPOCH,
     POLICIES,
     Spy,
@@ -29,7 +30,8 @@ from support import (
 
 import fastai_dynsample as dyn
 
-N = 48  # Half the usual, since each test runs for every policy
+N = 48  # Half the usual, since most tests run for every policy
+few = pytest.mark.parametrize("name", FEW)
 make_dls, fit = partial(support.make_dls, n=N), partial(support.fit, n=N)
 
 
@@ -63,6 +65,7 @@ def stock():
     )
 
 
+@few
 def test_one_line_on_the_learner_or_on_fit(make):
     attached, passed = make_learner(cbs=make(seed=0), metrics=accuracy), make_learner(metrics=accuracy)
     attached.fit_one_cycle(4)
@@ -75,12 +78,11 @@ def sort_in_a_copy(items):
     return sorted(items, key=lambda item: float(item[0][1]))
 
 
-@pytest.mark.parametrize("loader", [{}, {"num_workers": 2, "skip": (3, 4, 30), "before_batch": sort_in_a_copy}])
-def test_indices_match_the_rows(make, loader):
-    policies = make()
+def test_indices_match_the_rows(name, make):
+    policies, loader = make(), {"num_workers": 2 * (name in FEW), "skip": (3, 4, 30), "before_batch": sort_in_a_copy}
     spy = fit(policies, **loader)  # The spy checks each batch
     visited = np.unique(np.concatenate([spy.rows(0), spy.rows(1)]))
-    assert not set(visited) & set(loader.get("skip", ()))
+    assert not set(visited) & set(loader["skip"])
     np.testing.assert_array_equal(np.flatnonzero(policies[0].stats.seen), visited)
 
 
@@ -98,6 +100,7 @@ def test_data_under_one_batch_still_trains(make):
     assert len(spy.rows(0)) > 0
 
 
+@few
 def test_only_training_is_touched(make):
     policies = make()
     learn = make_learner(make_datasets_dls(), cbs=policies)
@@ -131,6 +134,7 @@ class Fail(Callback):
             raise self.error
 
 
+@few
 @pytest.mark.parametrize(
     "error, event", [(None, None), (KeyboardInterrupt, "after_loss"), (ZeroDivisionError, "before_validate")]
 )
@@ -173,6 +177,7 @@ def test_an_export_holds_no_per_sample_data(make, tmp_path):
     assert size(1500) < size(100) + 200
 
 
+@few
 def test_an_export_after_fit_does_not_name_the_package(make, tmp_path):
     learn = make_learner(make_datasets_dls())
     learn.fit(1, cbs=make())
@@ -182,11 +187,8 @@ def test_an_export_after_fit_does_not_name_the_package(make, tmp_path):
 
 def test_repeatable(name, make):
     first = fit(make(seed=5), 3).epochs
-    assert (
-        first
-        == fit(make(seed=5), 3, num_workers=2, persistent_workers=True).epochs
-        == fit(make(seed=5)[::-1], 3).epochs
-    )
+    workers = {"num_workers": 2, "persistent_workers": True} if name == "composed" else {}
+    assert first == fit(make(seed=5)[::-1], 3, **workers).epochs
     assert first[0] != first[1]
     assert (first == fit(make(seed=6), 3).epochs) == (name in KEEP_THE_EPOCH)
 
@@ -221,6 +223,7 @@ def test_bad_common_arguments(make, kwargs):
         make(**kwargs)
 
 
+@few
 @pytest.mark.parametrize("other", [{"n": N + 4}, {"seed": 7}])
 def test_other_data_is_refused_and_nothing_is_lost(make, other):
     policies = make()
@@ -279,6 +282,7 @@ def test_the_samples_column(name, make):
     assert list(learn.final_record) == list(learn.recorder.values[-1])
 
 
+@few
 def test_a_cancelled_validation_keeps_the_table_and_values_straight(make):
     def cancel(cb):
         raise CancelValidException

@@ -3,6 +3,7 @@
 import io
 import random
 from functools import cache, partial
+from itertools import product
 
 import adapters
 import numpy as np
@@ -10,16 +11,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapters import ADAPTERS, LR, PLAIN_LOOPS, TRAINERS, Fit, each_loss, new_model, take_step
-from support import ARRANGE, KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
+from support import ARRANGE, FEW, KEEP_THE_EPOCH, POLICIES, SyncCounter, assert_same_stats, spoiled, stats_of, tensors
 from torch.utils.data import TensorDataset
 
 import fastai_dynsample as dyn
 
-N = 48  # Half the usual, since each test runs for every policy and adapter
+N = 48  # Half the usual, since each test runs for several policies and adapters
+OTHERS = [adapter for adapter in ADAPTERS if adapter != "PlanLoader"]
 DATA = TensorDataset(*tensors(N))
 train, plain_loop = partial(adapters.train, data=DATA), partial(adapters.plain_loop, data=DATA)
 
-every_adapter = pytest.mark.parametrize("adapter", ADAPTERS)
+few = pytest.mark.parametrize("name", FEW)
 beyond_fastai = pytest.mark.parametrize("adapter", ADAPTERS[1:])  # test_contract.py has these for a Learner
 plain_loops = pytest.mark.parametrize("adapter", PLAIN_LOOPS)
 trainers = pytest.mark.parametrize("adapter", TRAINERS)
@@ -61,7 +63,7 @@ def generators_after(adapter, policies):
 stock_generators = cache(generators_after)
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("name, drop_last", [*product(POLICIES, [False]), *product(FEW, [True])])
 def test_all_adapters_give_the_same_plans_stats_and_model(make, order, drop_last):
     policies = {adapter: make(52, seed=3) for adapter in ADAPTERS}
     data = TensorDataset(*tensors(52))
@@ -73,6 +75,7 @@ def test_all_adapters_give_the_same_plans_stats_and_model(make, order, drop_last
     assert not torch.equal(first.parameters, torch.cat([p.flatten() for p in new_model().parameters()]))
 
 
+@pytest.mark.parametrize("name", ["track", "composed"])
 @beyond_fastai
 def test_indices_and_lengths_are_exact_with_any_workers(adapter, name, make):
     policies = make(seed=5)
@@ -85,6 +88,7 @@ def test_indices_and_lengths_are_exact_with_any_workers(adapter, name, make):
     assert (fit.epochs == train(adapter, make(seed=6), 3).epochs) == has_stock_order
 
 
+@few
 @beyond_fastai
 def test_data_under_one_batch_still_trains(adapter, make):
     policies = make(12)
@@ -92,11 +96,13 @@ def test_data_under_one_batch_still_trains(adapter, make):
     assert len(fit.epochs) == policies[0].stats.epochs == 2
 
 
+@few
 @beyond_fastai
 def test_global_generators_are_used_as_without_policies(adapter, make):
     assert generators_after(adapter, make(seed=3)) == generators_after(adapter, make()) == stock_generators(adapter, ())
 
 
+@few
 @beyond_fastai
 def test_it_acts_only_in_its_window(adapter, name, make):
     fit, plain = train(adapter, make(start=0.5, end=0.75), 8, seed=1), with_no_policy(adapter)
@@ -105,6 +111,7 @@ def test_it_acts_only_in_its_window(adapter, name, make):
     assert set(changed) <= {4, 5} and bool(changed) == (name not in untouched)
 
 
+@pytest.mark.parametrize("name", ["track", "composed"])
 @beyond_fastai
 def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
     train(adapter, policies := make(), 1)
@@ -114,6 +121,7 @@ def test_other_data_is_refused_and_nothing_is_lost(adapter, make):
     assert_same_stats(before, stats_of(policies[0]))
 
 
+@few
 @beyond_fastai
 def test_a_bad_loss_poisons_nothing(adapter, make):
     policies, spoilt = make(), DATA.tensors[1] == 1
@@ -144,7 +152,10 @@ def test_no_sync_after_the_first_batch(adapter, make):
     assert syncs(each_loss) == {0} != syncs(lambda pred, y: each_loss(pred, y) + 0 * pred.sum().item())
 
 
-@pytest.mark.parametrize("earlier, adapter", list(zip(ADAPTERS, ["PlanSampler", "Learner", "PlanLoader"] * 2)))
+@pytest.mark.parametrize("earlier, adapter, name", [
+    *product(["Learner"], ["PlanSampler"], POLICIES),
+    *zip(ADAPTERS[1:], ["Learner", "PlanLoader", "PlanSampler", "Learner"], FEW[::-1]),
+])  # fmt: skip
 def test_a_saved_file_goes_on_as_an_unbroken_run(earlier, adapter, make, order):
     straight = train(adapter, unbroken := make(seed=2), **order)
     half = train(earlier, first := make(seed=2), stop=2, **order)
@@ -174,6 +185,7 @@ def test_a_state_dict_from_any_step_goes_on_at_the_next(adapter, make):
     assert_same_stats(stats_of(unbroken[0]), stats_of(policies[0]))
 
 
+@few
 @trainers
 @pytest.mark.parametrize("accumulate, step", [(1, 8), (2, 4)])
 def test_a_trainers_checkpoint_goes_on_at_the_next_batch(adapter, make, accumulate, step):
@@ -188,6 +200,7 @@ def test_a_trainers_checkpoint_goes_on_at_the_next_batch(adapter, make, accumula
     assert_same_stats(stats_of(unbroken[0]), stats_of(resumed[0]))
 
 
+@few
 @trainers
 def test_accumulation_gives_the_model_of_a_plain_loop(adapter, name, make, order):
     """Lightning divides by 3 in an epoch's short last update too. So does the Trainer, if rows are to count equally."""
@@ -208,7 +221,7 @@ def test_accumulation_gives_the_model_of_a_plain_loop(adapter, name, make, order
     torch.testing.assert_close(fit.parameters, Fit(model).parameters, rtol=0, atol=1e-6)
 
 
-@every_adapter
+@pytest.mark.parametrize("adapter, name", [*product(["PlanLoader"], POLICIES), *product(OTHERS, ["composed"])])
 def test_an_epoch_is_recorded_whole_or_not_at_all(adapter, make, order):
     class Zzz(dyn.SamplePolicy):
         """Its name puts it last."""

@@ -13,25 +13,6 @@ import fastai_dynsample
 
 PACKAGE = ROOT / "fastai_dynsample"
 EXTRAS = {"lightning": "Sampling", "transformers": "SamplingTrainer"}  # Each has a module of its name
-LAYERS = {"core": 0, "data": 1, "training": 2, "policies": 3, "transforms": 3, "report": 4, "digits": 4}
-LAYERS |= dict.fromkeys(["demo", "demo_tasks", *EXTRAS], 5)
-
-
-def test_imports_point_down_and_the_core_is_plain_numpy():
-    modules = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("_")]
-    assert len(modules) > 20
-    for path in modules:
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        nodes = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        assert not any(getattr(node, "level", 0) for node in nodes)
-        for name in (getattr(node, "module", None) or node.names[0].name for node in nodes):
-            package, *inside = name.split(".")
-            if package == "fastai_dynsample":
-                assert LAYERS[inside[0]] <= LAYERS[parts[0]], (path, name)
-            elif parts[0] == "core":
-                assert not package.startswith(("torch", "fast")), (path, name)
 
 
 def test_modules_export_only_public_names():

@@ -3,14 +3,17 @@
 import json
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import release
 import release_4c97c65 as stored
+import release_replanned as replanned
 import torch
 from fastai.learner import load_learner
 from release_4c97c65 import FOLDER, MID_EPOCH, SAVED_AFTER, SAVED_STEPS, SINGLE, file_of, policies_for, run_epoch
+from support import assert_whole as assert_whole_groups
 
 import fastai_dynsample as dyn
 
@@ -97,3 +100,39 @@ def test_a_finished_checkpoint_is_loaded(run):
     stored.with_checkpoint(model := stored.Net(), policies := policies_for(run))
     assert not model.batches
     assert_whole(policies[0], EXPECTED[f"checkpoint {run}"])
+
+
+REACHED = json.loads((replanned.FOLDER / "reached.json").read_text())
+warns_of_another_plan = partial(pytest.warns, dyn.SamplingWarning, match="with the samples that it had not reached")
+
+
+def assert_each_sample_once_in_its_bin(batches):
+    assert sorted(sum(batches, [])) == list(range(release.N))
+    assert all(len(set(replanned.BINS[batch])) == 1 for batch in batches)
+
+
+@pytest.mark.parametrize("run", replanned.RUNS)
+def test_an_epoch_that_is_now_planned_otherwise_goes_on_with_what_it_had_not_reached(run):
+    loader, reached = stored.loop_for(dyn.PlanLoader, replanned.RUNS[run]()), REACHED[f"loader {run}"]
+    with warns_of_another_plan():
+        loader.load_state_dict(torch.load(replanned.FOLDER / f"loader-{run}.pt", weights_only=True))
+    seen, first = loader.stats.seen.copy(), run_epoch(loader, 1)
+    (again := stored.loop_for(dyn.PlanLoader, replanned.RUNS[run]())).load_state_dict(loader.state_dict())
+    batches = reached + first + run_epoch(again)
+    visits = np.bincount(sum(batches, []), minlength=release.N)
+    assert again.epoch == SAVED_AFTER + 1 and np.array_equal(again.stats.seen - seen, visits)
+    if run == "bins":
+        assert_each_sample_once_in_its_bin(batches)
+    elif run == "balance":  # The largest class has 30 samples for its 23 draws, so none of them comes twice
+        assert visits.sum() == release.N and visits[release.LABELS == 0].max() == 1
+    else:
+        assert_whole_groups(batches, replanned.GROUPS)
+        assert abs(visits.sum() - release.N) <= 6
+
+
+def test_so_does_a_checkpoint():
+    shutil.copy(replanned.FOLDER / "checkpoint-bins.npz", "run.npz")
+    with warns_of_another_plan():
+        stored.with_checkpoint(model := stored.Net(), policies := replanned.RUNS["bins"]())
+    assert_each_sample_once_in_its_bin(REACHED["checkpoint bins"] + model.batches)
+    assert (policies[0].stats.seen == 1 + stored.EPOCHS).all()

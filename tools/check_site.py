@@ -1,4 +1,4 @@
-"""Fails if a notebook has no page in the rendered site, or if an internal link, anchor or image is broken."""
+"""Fails unless the rendered site has just the sidebar's pages, and every internal link, anchor and image works."""
 
 import re
 import sys
@@ -30,10 +30,10 @@ class Page(HTMLParser):
 
 def problems(site: Path) -> list[str]:
     pages = {path: Page(path) for path in site.rglob("*.html")}
-    wanted = [
-        path.relative_to(NOTEBOOKS) for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
-    ]
-    found = [f"{path} has no page" for path in wanted if site / path.with_suffix(".html") not in pages]
+    listed = re.findall(r"([\w/]+)\.ipynb", (NOTEBOOKS / "sidebar.yml").read_text(encoding="utf-8"))
+    wanted = {site / f"{name}.html" for name in listed}
+    found = [f"{path.relative_to(site)} is missing" for path in wanted - pages.keys()]
+    found += [f"{path.relative_to(site)} is not in the sidebar" for path in pages.keys() - wanted]
     for path, page in pages.items():
         found += [f"{path.relative_to(site)} shows an error or an unrendered link"] * page.has_error
         for link in page.links:

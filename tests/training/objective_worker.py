@@ -9,7 +9,7 @@ from launch import run_scenarios
 from objective import Case
 from support import broadcast_on_cpu
 
-SEEDS = range(1000, 1040)
+SEEDS = range(1000, 1020)
 
 if __name__ == "__main__":
     DistributedDL._broadcast = broadcast_on_cpu

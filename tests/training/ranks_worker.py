@@ -15,6 +15,7 @@ from fastai.metrics import accuracy
 from fastai.optimizer import SGD
 from launch import run_scenarios
 from support import (
+    FEW,
     GROUPS,
     LENGTHS,
     ON_THREE_RANKS,
@@ -205,7 +206,8 @@ def scenarios():
         make = POLICIES[name]
         yield f"fastai {name}", lambda make=make: train(make(101), n=101)
         yield f"ddp loader {name}", lambda make=make: loop(make(), cls=dyn.PlanLoader)
-    for name, make in POLICIES.items() if WORLD == 2 else ():
+    for name in FEW if WORLD == 2 else ():
+        make = POLICIES[name]
         yield (
             f"accumulate {name}",
             lambda make=make: train(make(), cbs=[GradientAccumulation(16)], skip=range(3, 40), shuffle=False),

@@ -1,11 +1,11 @@
-"""Trains epochs `start` to `stop` of a 4-epoch fit under every policy, from and to the files in the current folder."""
+"""Trains epochs `start` to `stop` of a 4-epoch fit under a few policies, from and to the files in the current folder."""
 
 import pickle
 import sys
 from pathlib import Path
 
 from fastai.callback.all import Callback, CancelFitException
-from support import POLICIES, Spy, make_learner, parameters, stats_of
+from support import FEW, POLICIES, Spy, make_learner, parameters, stats_of
 
 from fastai_dynsample import SaveSampling, load_sampling
 
@@ -27,4 +27,4 @@ def train(name, start=0, stop=4):
 
 
 if __name__ == "__main__":
-    Path("resumed.pkl").write_bytes(pickle.dumps({name: train(name, *map(int, sys.argv[1:])) for name in POLICIES}))
+    Path("resumed.pkl").write_bytes(pickle.dumps({name: train(name, *map(int, sys.argv[1:])) for name in FEW}))

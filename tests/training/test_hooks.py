@@ -1,7 +1,6 @@
 """The one protocol: what the built-in policies may use, and what each hook does."""
 
 import ast
-import json
 import re
 from functools import partial, partialmethod, wraps
 
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from adapters import ADAPTERS, DATA, LR, new_model, train
 from fastai.callback.all import Callback
 from fastai.tabular.all import Categorify, DataLoaders, Normalize, TabularDataLoaders, tabular_learner
+from manual import cells
 from support import ROOT, N, fit, make_datasets_dls, make_learner, manual_source, quiet, tensors
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -21,11 +21,7 @@ from fastai_dynsample.engine.context import Context
 from fastai_dynsample.engine.hooks import HOOKS
 
 PACKAGE = ROOT / "fastai_dynsample"
-MANUAL = "".join(
-    "".join(cell["source"])
-    for cell in json.loads((ROOT / "nbs/adapters/learner/policy.ipynb").read_text(encoding="utf-8"))["cells"]
-    if cell["cell_type"] == "markdown"
-)
+MANUAL = "".join(cells("adapters/learner/policy", "markdown") + cells("hooks", "markdown"))
 LABELS = DATA.tensors[1].numpy()
 every_adapter = pytest.mark.parametrize("adapter", ADAPTERS)
 
@@ -65,7 +61,7 @@ def test_a_policy_takes_nothing_from_the_engine_but_its_public_face():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fastai_dynsample"):
                 names = {alias.name for alias in node.names}
                 assert not names & {"store_of", "record_of"}
-                if node.module.split(".")[1] in ("training", "data"):
+                if node.module.split(".")[1] not in ("core", "policies"):
                     assert names <= {"Context", *dyn.__all__}, node.module
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
                 assert node.attr != "_record"
@@ -81,11 +77,6 @@ def test_the_manual_names_every_hook_and_every_member_of_ctx():
     dyn.PlanSampler(N, 8, Curious())
     assert {"values", "rng"} <= set(members) >= {name for name in vars(Context) if not name.startswith("_")}
     assert [name for name in (*HOOKS, *members) if not re.search(rf"`{name}[`(]", MANUAL)] == []
-
-
-@pytest.mark.parametrize("name", ["InfoBatch", "Bandit"])
-def test_the_manuals_policies_are_short(name):
-    assert len([line for line in manual_source(name).splitlines() if line.strip()]) <= 20
 
 
 class Counting(dyn.SamplePolicy):

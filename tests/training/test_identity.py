@@ -10,7 +10,7 @@ import pytest
 import torch
 from fastai.data.all import Categorize, ColReader, Datasets, MultiCategorize, OneHotEncode
 from fastai.tabular.all import Normalize, TabularPandas
-from support import POLICIES, ROOT, Items, fit, make_dls, make_learner, tensors
+from support import FEW, POLICIES, ROOT, Items, fit, make_dls, make_learner, tensors
 from torch.utils.data import ConcatDataset, TensorDataset
 
 import fastai_dynsample as dyn
@@ -159,7 +159,7 @@ def test_a_file_whose_label_comes_from_its_name_or_a_dict():
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps what it learned")
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", [*FEW, "noisy", "prune_when", "by_loss", "auto"])
 def test_corrected_labels_are_no_longer_flagged_or_left_out(name):
     x, right = tensors(96)
     wrong, policies = right.clone(), [*POLICIES[name](seed=0), dyn.TrackSamples()]
@@ -319,3 +319,22 @@ def test_a_correction_that_renumbers_the_classes_starts_everything_afresh():
 def test_targets_that_are_no_labels_do_not_stop_a_policy_that_needs_none(targets):
     for _ in range(2):
         assert an_epoch(Items(np.zeros(N), targets), dyn.TrackSamples()).stats.has_loss.all()
+
+
+def test_the_user_may_say_that_other_inputs_are_the_same_samples():
+    an_epoch(data_for("tensors", "classes"), track := dyn.TrackSamples())
+    with pytest.raises(ValueError, match="other data.*same_samples = True"):
+        an_epoch(data_for("tensors", "classes", x_seed=1), track)
+    track.same_samples = True
+    assert an_epoch(data_for("tensors", "classes", x_seed=1), track).stats.epochs == 2
+    with pytest.raises(ValueError, match="120 samples, against 96"):
+        an_epoch(TensorDataset(*tensors(96)), track)
+
+
+def test_unrelated_inputs_are_not_taken_for_the_same_by_chance():
+    """Images have only one hash each, and their labels are equal here."""
+    y = torch.zeros(N)
+    an_epoch(TensorDataset(torch.rand(N, 1, 4, 4, generator=torch.manual_seed(0)), y), track := dyn.TrackSamples())
+    for seed in range(1, 101):
+        with pytest.raises(ValueError, match="other data"):
+            dyn.PlanSampler(TensorDataset(torch.rand(N, 1, 4, 4, generator=torch.manual_seed(seed)), y), 40, track)

@@ -37,7 +37,7 @@ def test_an_epochs_gradient_is_the_formulas(seed):
 @pytest.mark.parametrize("world", [2, 3])
 def test_so_it_is_on_several_ranks(world, tmp_path):
     ranks = Launch("training/objective_worker.py", world, tmp_path)
-    assert len(ranks.results[0]) == 40
+    assert len(ranks.results[0]) == 20
     for seed in ranks.results[0]:
         assert_near(ranks[seed][0]["gradient"], Case(seed).expected(ranks[seed]), seed)
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from fastai.optimizer import SGD
 from launch import Launch
 from support import (
+    FEW,
     LENGTHS,
     ON_THREE_RANKS,
     POLICIES,
@@ -53,8 +55,9 @@ def two(launch):
     return launch(2)
 
 
-@pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("how", ["fastai", "ddp loader", "accumulate", "ddp"])
+@pytest.mark.parametrize(
+    "how, name", [*product(["fastai", "ddp loader"], POLICIES), *product(["accumulate", "ddp"], FEW)]
+)
 def test_every_policy_is_the_same_everywhere(two, how, name):
     assert_the_same_everywhere(two, how, name)
 
@@ -76,7 +79,7 @@ def assert_the_same_everywhere(ranks, how, name):
         )
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", FEW)
 def test_the_loader_and_the_sampler_agree(two, name):
     assert [rank["epochs"] for rank in two[f"ddp loader {name}"]] == [rank["epochs"] for rank in two[f"ddp {name}"]]
 

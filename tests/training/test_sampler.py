@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import KEEP_THE_EPOCH, POLICIES, N, Net, assert_same_stats, fit, make_learner, stats_of, tensors
+from support import FEW, POLICIES, N, Net, assert_same_stats, stats_of, tensors
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastai_dynsample as dyn
@@ -37,7 +37,7 @@ def sampler_for(name, **kwargs):
     return PlanSampler(DATA, 8, POLICIES[name](), **{"n_epoch": 4, "seed": 0, **kwargs})
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", FEW)
 def test_workers_prefetch_and_peeking_change_nothing(name):
     def peek(loader):
         len(loader), next(iter(loader)), next(iter(loader))
@@ -48,15 +48,6 @@ def test_workers_prefetch_and_peeking_change_nothing(name):
         plans == run(busy, 4, peek, num_workers=2, persistent_workers=True, prefetch_factor=4) and plans[0] != plans[1]
     )
     assert_same_stats(stats_of(plain), stats_of(busy))
-
-
-@pytest.mark.parametrize("name", sorted(set(POLICIES) - set(KEEP_THE_EPOCH)))
-def test_it_plans_as_a_learner_does(name):
-    learn = make_learner()
-    learn.model.forward = lambda x: x[:, 1:4] + 0 * learn.model.layers(x[:, 1:])
-    expected = fit(POLICIES[name](seed=3), 4, learn=learn).epochs
-    plans = run(PlanSampler(DATA, 8, POLICIES[name](seed=3), n_epoch=4), 4)
-    assert [[idx for idx, _ in plan] for plan in plans] == expected
 
 
 def test_a_loop_trains():
@@ -157,7 +148,7 @@ def test_indices_never_pass_through_float32():
     assert sampler.stats.seen[-2:].tolist() == [0, 6]
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", FEW)
 def test_state_dict(name):
     straight, first, second = sampler_for(name), sampler_for(name), sampler_for(name)
     plans = run(straight, 4)

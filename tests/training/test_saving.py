@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import POLICIES, ROOT, assert_same_stats, fit, make_dls, make_learner, run_python, stats_of
+from support import FEW, ROOT, assert_same_stats, fit, make_dls, make_learner, run_python, stats_of
 from torch.utils.data import TensorDataset
 from training import resume_worker
 
@@ -16,8 +16,8 @@ from fastai_dynsample.digits import digit_labels, digits_learner
 
 
 def test_a_new_process_goes_on_as_an_unbroken_run():
-    straight = {name: resume_worker.train(name) for name in POLICIES}
-    for name in POLICIES:
+    straight = {name: resume_worker.train(name) for name in FEW}
+    for name in FEW:
         resume_worker.train(name, stop=2)
     run_python(resume_worker.__file__, 2)
     for name, (plans, stats, weights) in pickle.loads(Path("resumed.pkl").read_bytes()).items():

@@ -236,3 +236,36 @@ def test_mid_epoch_state_that_does_not_fit_is_refused_by_a_loader_and_restarted_
     with pytest.warns(UserWarning, match="that epoch starts again"):
         (sampler := dyn.PlanSampler(DATA, 16)).load_state_dict(first.state_dict())
     assert len(sampler) == 6
+
+
+@pytest.mark.parametrize("cls", [dyn.PlanLoader, dyn.PlanSampler])
+def test_mid_epoch_state_holds_its_plan_and_weights_whatever_would_be_planned_now(cls):
+    class Dice(dyn.SamplePolicy):
+        """It takes its random numbers from no seed, so it never plans the same twice."""
+
+        def rate(self, ctx):
+            return np.random.default_rng().random(ctx.n)
+
+        def loss_weight(self, ctx):
+            return np.random.default_rng().random(ctx.n)
+
+    def step(loop, batch):
+        idx = batch if cls is dyn.PlanSampler else batch[0]
+        weights = loop.weights(idx).tolist()
+        loop.update(idx)
+        return list(map(int, idx)), weights
+
+    first, second = cls(DATA, 8, Dice()), cls(DATA, 8, Dice())
+    batches = iter(first)
+    step(first, next(batches)), step(first, next(batches))
+    second.load_state_dict(first.state_dict())
+    rest = [step(first, batch) for batch in batches]
+    assert len(rest) > 1 and [step(second, batch) for batch in second] == rest
+    assert np.array_equal(first.stats.seen, second.stats.seen)
+
+
+def test_a_warning_has_our_category_and_points_at_the_users_line():
+    with pytest.warns(dyn.SamplingWarning, match="acts in no epoch") as caught:
+        dyn.PlanLoader(DATA, 8, dyn.SkipEasy(start=0.9), n_epoch=2)
+        make_learner().fit(2, cbs=dyn.SkipEasy(start=0.9))
+    assert [found.filename for found in caught if found.category is dyn.SamplingWarning] == [__file__] * 2

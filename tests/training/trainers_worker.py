@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from adapters import LR, TRAINERS, Fit, each_loss, new_model, train
 from hugging_face import TASKS, weights_of
 from launch import run_scenarios
-from support import ARRANGE, KEEP_THE_EPOCH, POLICIES, stats_of, tensors
+from support import ARRANGE, FEW, KEEP_THE_EPOCH, POLICIES, stats_of, tensors
 from torch.utils.data import TensorDataset
 from trainers import CHANGING, SKEWED, falling
 
@@ -66,10 +66,10 @@ def fails_on_rank_1(stats):
 def scenarios():
     """The first makes its PlanLoader before Lightning has made the process group, as a user's script does."""
     for adapter in TRAINERS:
-        for name, policies in POLICIES.items():
+        for name in FEW:
             keeps = name in KEEP_THE_EPOCH  # The stock Trainer's order trains on its padding, so these have none
             data = TensorDataset(*tensors(80)) if keeps else DATA
-            make = partial(tracked, policies, len(data))
+            make = partial(tracked, POLICIES[name], len(data))
             options = {"data": data, "shuffle": not keeps, "accumulate": 2}
             yield f"{adapter} {name}", partial(trained, adapter, make, 3, **options)
             evens_out = adapter == "Trainer" and name not in ARRANGE
