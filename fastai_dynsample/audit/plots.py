@@ -24,7 +24,7 @@ from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.data.aligning import labels_for
 from fastai_dynsample.engine.hooks import policies_in
 from fastai_dynsample.engine.planner import Planner
-from fastai_dynsample.engine.snapshot import stand_in
+from fastai_dynsample.engine.state import stand_in
 from fastai_dynsample.engine.team import Team
 
 # %% ../../nbs/audit/plots.ipynb #1dfcee7b

@@ -9,7 +9,7 @@ __all__ = []
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from pathlib import PurePath
@@ -109,21 +109,23 @@ def _same(old: list[Any], new: list[Any]) -> bool | None:
     return bool(sum(a != b for a, b in zip(old, new)) <= _MOST_DIFFERENT * by_chance)
 
 
-def _verdicts(old: list[Any], new: list[Any]) -> list[bool | None]:
-    "On the sketches of one part."
+def _by_majority(verdicts: Iterable[bool | None]) -> bool | None:
+    counts = Counter(verdicts)
+    return counts[True] > counts[False] if counts[True] or counts[False] else None
+
+
+def _is_same_part(old: list[Any], new: list[Any]) -> bool | None:
     kind = next((type(cell) for cell in old if cell is not None), None)
     pairs = [pair for pair in zip(old, new) if type(pair[0]) is type(pair[1]) is kind]
     if not pairs:
-        return []
+        return None
     ours, theirs = (_hashes(list(side)) for side in zip(*pairs))
-    return [_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()]
+    return _by_majority(_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
 
 
 def agreement(old: Sketches, new: Sketches) -> bool | None:
-    "Do most of the hashes that can be compared agree? None if there is none."
-    verdicts = [verdict for name in old.keys() & new.keys() for verdict in _verdicts(old[name], new[name])]
-    same, other = verdicts.count(True), verdicts.count(False)
-    return same > other if same or other else None
+    "Are most of the parts that can be compared the same? None if there is none."
+    return _by_majority(_is_same_part(old[name], new[name]) for name in old.keys() & new.keys())
 
 
 def marks_of(values: Array) -> Array:

@@ -22,7 +22,7 @@ from fastai_dynsample.core.quotas import apportion
 from fastai_dynsample.engine.answers import Quotas, checked_quotas
 from fastai_dynsample.engine.context import Context, Draft
 from fastai_dynsample.engine.hooks import Effect, Policy, any_does, does, first_that, has_hook, hook_name, hook_of
-from fastai_dynsample.engine.snapshot import stand_in
+from fastai_dynsample.engine.state import stand_in
 
 # %% ../../nbs/engine/drawing.ipynb #11f8561b
 Streams = Callable[[Policy | None, str], np.random.Generator]  # The generator of a policy at a stage

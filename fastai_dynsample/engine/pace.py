@@ -19,8 +19,7 @@ from fastai_dynsample.engine.hooks import Effect, Policy, does
 from fastai_dynsample.engine.learning import Learning
 from fastai_dynsample.engine.planner import Planner
 from fastai_dynsample.engine.record import record_of
-from fastai_dynsample.engine.snapshot import stand_in
-from fastai_dynsample.engine.state import plans_purely
+from fastai_dynsample.engine.state import plans_purely, stand_in
 from fastai_dynsample.engine.team import Team
 
 # %% ../../nbs/engine/pace.ipynb #b65760b0

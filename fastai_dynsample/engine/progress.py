@@ -16,7 +16,7 @@ from fastai_dynsample.engine.files import reading
 from fastai_dynsample.engine.formats import load_state, pack_attribute, pack_state, set_state
 from fastai_dynsample.engine.planner import SavedPlan
 from fastai_dynsample.engine.run import Run
-from fastai_dynsample.engine.snapshot import Snapshot
+from fastai_dynsample.engine.state import Snapshot
 from fastai_dynsample.measure.ledger import Columns
 from fastai_dynsample.tensors.packing import pack, unpack
 

@@ -26,8 +26,7 @@ from fastai_dynsample.engine.pace import check_later_sizes, has_samples_from
 from fastai_dynsample.engine.planner import Planner, SavedPlan
 from fastai_dynsample.engine.ranks import Ranks, require_equal
 from fastai_dynsample.engine.record import SharedState, record_of
-from fastai_dynsample.engine.snapshot import Snapshot, all_or_nothing
-from fastai_dynsample.engine.state import ABSENT, plans_purely, put, undo_planning
+from fastai_dynsample.engine.state import ABSENT, Snapshot, all_or_nothing, plans_purely, put, undo_planning
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.measure.ledger import Columns, Ledger, join_columns, visits_in
 from fastai_dynsample.measure.loss_facts import LossFacts

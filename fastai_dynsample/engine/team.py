@@ -24,8 +24,7 @@ from fastai_dynsample.engine.binding import digest, in_order, shared_state, trai
 from fastai_dynsample.engine.context import Context, Draft, in_window
 from fastai_dynsample.engine.hooks import Effect, NoPolicy, Policy, any_does, does, hook_of
 from fastai_dynsample.engine.record import SharedState, record_of
-from fastai_dynsample.engine.snapshot import stand_in
-from fastai_dynsample.engine.state import names_its_state, noting, put, state_of
+from fastai_dynsample.engine.state import names_its_state, noting, put, stand_in, state_of
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.tensors.packing import checksum
 

@@ -1,4 +1,4 @@
-"""Trains epochs `start` to `stop` of a 4-epoch fit under a few policies, from and to the files in the current folder."""
+"""Trains epochs `start` to `stop` of a 4-epoch fit under a few policies, with its files in the current folder."""
 
 import pickle
 import sys

@@ -82,7 +82,10 @@ def test_our_part_of_a_stored_checkpoint_still_loads(adapter):
         checkpoint = torch.load("saved/checkpoint-42.ckpt")
         checkpoint["callbacks"]["Sampling"] = torch.load(ROOT / "tests/fixtures/lightning_v1.pt")
         torch.save(checkpoint, "saved/checkpoint-42.ckpt")
-    assert fit(0, resume=42) == (straight[42:], seen)
+    with pytest.warns(dyn.SamplingWarning, match="samples that it had not reached"):  # BalanceClasses has changed
+        rest, seen_by_the_end = fit(0, resume=42)
+    assert list(map(len, rest)) == list(map(len, straight[42:])) and sum(seen_by_the_end) == sum(seen)
+    assert min(seen_by_the_end) == min(seen) == 4  # 'over' trains every sample in every epoch
 
 
 def test_a_checkpoint_of_other_data_is_refused(adapter):

@@ -24,7 +24,7 @@ from fastai_dynsample.engine.binding import refuse_repeats
 from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in
 from fastai_dynsample.engine.record import record_of
 from fastai_dynsample.engine.run import Run
-from fastai_dynsample.engine.snapshot import stand_in
+from fastai_dynsample.engine.state import stand_in
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.measure.loss_facts import LossFacts
