@@ -79,8 +79,8 @@ def segmenter() -> nn.Module:
     return nn.Sequential(*encoder, nn.Upsample(scale_factor=2), *block(32, 16), nn.Conv2d(16, 11, 1))
 
 
-def fit(case: str, quick: bool) -> Result:
-    """A whole two-epoch fit, set-up included, with and without TrackSamples."""
+def fit(case: str, quick: bool, rival: Callable[[], Callback] | None = None) -> Result:
+    """A whole two-epoch fit, set-up included, with TrackSamples and with the `rival` policy or none."""
     full, n = fashion(quick), 256 if quick else 1024 if case == "segmentation" else 10_000
     seen, unseen = (tuple(t[:size] for t in part) for part, size in ((full.train, n), (full.test, n // 6)))
     if case == "segmentation":  # Each garment's pixels have its class, and the rest are background
@@ -91,7 +91,7 @@ def fit(case: str, quick: bool) -> Result:
     times = []
     for i in range(2 if quick else 31):
         order = 1 if i % 2 else -1  # The two sides swap Learners and threads
-        cbs: list[list[Callback]] = [[], [] if "control" in case else [TrackSamples()]]
+        cbs: list[list[Callback]] = [[rival()] if rival else [], [] if "control" in case else [TrackSamples()]]
         times.append(in_lockstep([partial(two_epochs, *side) for side in zip(learners, cbs[::order])])[::order])
     return summary(np.array(times))
 

@@ -1,4 +1,4 @@
-"""Planning time and memory beside the last release, whose code comes from git."""
+"""Overhead, planning time and memory beside the last release, whose code comes from git."""
 
 import ctypes
 import io
@@ -17,10 +17,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from . import scale
+from . import overhead, scale
 from .runs import Result, Run
 
 RELEASE, ROOT = "4c97c65", Path(__file__).parents[1]
+LOADS = [(task, case) for task in ("load", "plan_loader") for case in ("TensorDataset", "map-style")]
 M_MMAP_THRESHOLD = -3  # glibc maps fresh pages for each allocation over this setting
 MEMORY_SCRIPT = """
 import json, sys
@@ -41,20 +42,31 @@ def release_folder() -> Iterator[str]:
         yield folder
 
 
-def scale_on_release() -> ModuleType:
-    """A second copy of scale.py in this process, which uses the release's package."""
+def on_release(suite: str) -> ModuleType:
+    """A second copy of a suite's module in this process, which uses the release's package."""
     with release_folder() as folder, patch.dict(sys.modules), patch.object(sys, "path", [folder, *sys.path]):
         for name in [name for name in sys.modules if name.startswith(("fastai_dynsample", "benchmarks"))]:
             del sys.modules[name]
-        module: ModuleType = pkgutil.resolve_name("benchmarks.scale")
-        assert module.dyn.__file__.startswith(folder)
+        module: ModuleType = pkgutil.resolve_name(f"benchmarks.{suite}")
+        assert str(sys.modules["fastai_dynsample"].__file__).startswith(folder)
         return module
+
+
+def tracking(case: str) -> Result:
+    """A fit with TrackSamples. The release's takes the place of the stock fit."""
+    return overhead.fit(case, False, on_release("overhead").TrackSamples)
+
+
+def loading(task: str, case: str) -> Result:
+    """Each side's time over the stock loader's."""
+    then, now = (getattr(side, task)(case, False)["ratio"] for side in (on_release("overhead"), overhead))
+    return {"then": then, "now": now, "ratio": now / then}
 
 
 def planning(policy: str, n: int, epochs: int = 60) -> Result:
     """The two take turns at each epoch. Gives each one's median time, and the median ratio within an epoch."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # Else luck decides which side reuses the other's pages
-    sides, labels = (scale_on_release(), scale), scale.skewed_labels(n)
+    sides, labels = (on_release("scale"), scale), scale.skewed_labels(n)
     samplers = [side.dyn.PlanSampler(n, side.BS, side.POLICIES[policy](labels), n_epoch=8, seed=0) for side in sides]
     times = {"plan": np.zeros((epochs, 2)), "end_of_epoch": np.zeros((epochs, 2))}
     for epoch in range(epochs):
@@ -81,6 +93,10 @@ def memory(policy: str, classify: bool) -> Result:
 
 def runs(quick: bool) -> Iterator[Run]:
     """There is no quick form: a source archive has no git history."""
+    for case in () if quick else ("small CNN, gathering loader", "segmentation"):
+        yield {"task": "fit", "case": case}, partial(tracking, case)
+    for task, case in () if quick else LOADS:
+        yield {"task": task, "case": case}, partial(loading, task, case)
     for policy in () if quick else scale.POLICIES:
         yield {"task": "plan", "policy": policy}, partial(scale.in_new_process, partial(planning, policy), 10**6)
     for policy, classify in () if quick else scale.MEMORY_CASES:
