@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapters import DATA, PLAIN_LOOPS, new_model, plain_loop, take_step
-from support import FEW, POLICIES, assert_same_stats, fit, make_datasets_dls, make_learner, stats_of
+from support import FEW, POLICIES, assert_same_stats, fit, make_datasets_dls, make_learner, stats_of, tensors
 
 import fastai_dynsample as dyn
 from fastai_dynsample.core import versions
@@ -77,6 +77,43 @@ def test_a_copy_of_a_loop_goes_on_as_the_loop_does(adapter, name, taken, clone):
     twin = clone(loop)
     assert [steps(*twin), steps(*twin)] == [steps(*loop), steps(*loop)] and twin[0].epoch == 4
     assert_same_stats(stats_of(twin[0]), stats_of(loop[0]))
+
+
+def test_a_copy_that_is_made_inside_the_loop_goes_on_at_the_next_batch():
+    loader, model, batches = dyn.PlanLoader(DATA, 8, dyn.SampleByLoss()), new_model(), []
+    for batch in loader:
+        take_step(model, loader, *batch)
+        batches.append(batch[0].tolist())
+        if len(batches) == 3:
+            data, shallow = pickle.dumps(loader), copy.copy(loader)
+    assert steps(twin := pickle.loads(data), twin) == batches[3:] and shallow.epoch == twin.epoch == 1
+    assert np.array_equal(twin.stats.seen, loader.stats.seen)
+
+
+class Holdout(dyn.SamplePolicy):
+    def prepare_plans(self, ctx):
+        self.kept = ctx.rng.random(ctx.n) < 0.5
+
+    def select(self, ctx):
+        return self.kept
+
+
+class Owner(torch.utils.data.TensorDataset):
+    def __init__(self):
+        super().__init__(*tensors())
+        self.sampler = dyn.PlanSampler(self, 8, Holdout())
+
+
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_copy_is_not_set_up_afresh_or_compared_with_its_data(epochs):
+    data = Owner()
+    for _ in range(epochs):
+        list(data.sampler)
+    stats = data.sampler.stats
+    data.tensors[0].normal_()
+    twin, twins_stats = pickle.loads(pickle.dumps((data, stats)))
+    assert twin.sampler.stats is twins_stats and twins_stats.epochs == epochs
+    assert epochs or list(twin.sampler) == list(data.sampler)
 
 
 def test_a_pickle_from_a_later_release_is_refused(monkeypatch):

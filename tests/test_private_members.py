@@ -62,7 +62,7 @@ PARAMETERS = {  # The first ones of a method, which are passed by position, and 
     "Trainer._save_optimizer_and_scheduler": ("output_dir", ""),
 }
 OF_OTHERS = {"_getframe", "_fields", "_name", "_default_sort", "_state", "_na"}  # Python's, fastai's and fastcore's
-OUR_KEYS = {"_record", "_logits", "_pickle_version"}  # Set through `vars`
+OUR_KEYS = {"_record", "_logits", "_unpickled", "_pickle_version"}  # Set through `vars`
 
 
 @cache

@@ -6,37 +6,20 @@
 __all__ = []
 
 # %% ../../nbs/data/identity.ipynb #04e7120f
-import hashlib
 import os
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.versions import upgraded
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.fingerprint import digest_of, fingerprint_of, split_parts
 from fastai_dynsample.data.sketches import Sketches, agreement, differ_by_chance, marks_of, sketches
 from fastai_dynsample.tensors.generators import borrowed_rng
 from fastai_dynsample.tensors.trials import unread
-
-# %% ../../nbs/data/identity.ipynb #a9d3151d
-def digest_of(parts: list[Any]) -> str:
-    return hashlib.sha256(b"|".join(part.tobytes() for part in parts if part is not None)).hexdigest()[:32]
-
-
-def split_parts(catalog: Catalog) -> list[Any]:
-    "The length, the samples' rows in their source, and a DataFrame's index."
-    items, split = catalog.reader.items, None if catalog.reader.is_processed_table else catalog.split
-    parts = [np.array([catalog.n]), catalog.usable, split and split.rows]
-    if isinstance(items, pd.DataFrame):
-        parts.append(np.array([str(label) for label in items.index[:: max(1, catalog.n // 256)]]))
-        parts.append(items.index.to_numpy(np.int64) if items.index.dtype.kind in "iu" else None)
-    return parts
 
 # %% ../../nbs/data/identity.ipynb #d8e43376
 _SAMPLES = 32  # That stand for a dataset's contents
@@ -75,11 +58,6 @@ def _loaded_once(dataset: Any, idx: Array) -> tuple[Sketches, Sketches]:
     return sketches(inputs, prefix="loaded"), sketches(targets, prefix="loaded")
 
 
-def stored_only(found: Sketches) -> Sketches:
-    "Without the sketches of loaded items."
-    return {name: cells for name, cells in found.items() if not name.startswith("loaded")}
-
-
 def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
     "Sketches of the inputs and the targets of some items. They load twice, and what comes out differently is left out."
     with borrowed_rng(), unread(catalog.dataset), catalog.reader.as_in_validation():
@@ -98,27 +76,25 @@ class Identity:
     "What a training split is known by."
 
     n: int
+    fingerprint: str  # The oldest files have nothing else
     order: str | None = None  # A hash of the length, the split and the file names
     marks: Array | None = None  # A hash of each label
     classes: list[int] = field(default_factory=list)  # A hash of each name in the vocab
     inputs: Sketches = field(default_factory=dict)
     targets: Sketches = field(default_factory=dict)
     is_loaded: bool = False  # Do those include sketches of loaded items?
-    fingerprint: str | None = None  # All that the oldest files know. `migrations` compares it
     catalog: Catalog | None = None  # While the data is at hand
 
     @classmethod
     def of(cls, catalog: Catalog) -> "Identity":
         "It loads no item."
-        identity = cls(catalog.n, _order(catalog), catalog=catalog)
         if catalog.dataset is None or not len(catalog.pool):
-            return identity
+            return cls(catalog.n, fingerprint_of(catalog))
+        identity = cls(catalog.n, fingerprint_of(catalog), _order(catalog), catalog=catalog)
         identity.classes = [zlib.crc32(str(name).encode(errors="replace")) for name in catalog.vocab or ()]
         identity.marks = _label_marks(catalog)
         with suppress(Exception):  # Data that cannot be sketched is known by the rest
             identity.inputs = sketches(catalog.reader.stored_inputs(_chosen(catalog)) or [])
-            if identity.marks is None:
-                identity.targets = sketches(catalog.reader.large_targets(_chosen(catalog)) or [])
         return identity
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Identity":
@@ -133,19 +109,19 @@ class Identity:
     def _load(self) -> None:
         "Add what only loading some items shows."
         catalog = self.catalog
-        if catalog is None or catalog.dataset is None or self.is_loaded or catalog.reader.holds_its_items:
+        if catalog is None or self.is_loaded or catalog.reader.holds_its_items:
             return
         if not self.inputs or self.marks is None:
             self.is_loaded = True
             with suppress(Exception):
-                inputs, targets = _loaded_parts(catalog)
-                self.inputs, self.targets = self.inputs or inputs, self.targets | targets
+                inputs, self.targets = _loaded_parts(catalog)
+                self.inputs = self.inputs or inputs
 
-    @cached_property
+    @property
     def checksum(self) -> str:
         "Equal for two processes that have made the same data in the same way."
-        stored = [sorted(stored_only(side).items()) for side in (self.inputs, self.targets)]
-        return digest_of([np.array([str(self.order), repr(stored)]), self.marks])
+        stored = {name: cells for name, cells in self.inputs.items() if not name.startswith("loaded")}
+        return digest_of([np.array([self.fingerprint, str(self.order), repr(sorted(stored.items()))]), self.marks])
 
     def _changed(self, other: "Identity") -> Array:
         if self.marks is None or other.marks is None:
@@ -171,11 +147,11 @@ class Identity:
         "Why the data is not the same `now`, in words. None if it is, perhaps with some labels corrected."
         if self.n != now.n:
             return f"{self.n} samples, against {now.n} here"
-        if same_samples or (now.order is None and self.order is not None):
+        if same_samples:
             return None
-        if self.order is None:
-            is_same = upgraded("identity", vars(self), now)["order"] == now.order
-            return None if is_same else _OTHER_SAMPLES
+        by_fingerprint = None if self.fingerprint == now.fingerprint else _OTHER_SAMPLES
+        if self.order is None or now.order is None:
+            return by_fingerprint
         if self.order != now.order:
             return _OTHER_SAMPLES
         if not self._is_same_object(now):
@@ -185,18 +161,15 @@ class Identity:
         same_inputs = agreement(self.inputs, now.inputs)
         if same_inputs is False or agreement(self.targets, now.targets) is False:
             return _OTHER_SAMPLES
+        changed = len(self._changed(now))
+        if (
+            not changed or self.marks is None or now.marks is None
+        ):  # No corrected label can have changed the fingerprint
+            return by_fingerprint
         if same_inputs and self._is_renumbered(now):
             return None
-        return self._difference_in_labels(now, same_inputs or self._is_same_object(now))
-
-    def _difference_in_labels(self, now: "Identity", has_same_inputs: bool) -> str | None:
-        changed = len(self._changed(now))
-        if not changed or self.marks is None or now.marks is None:
-            return None
-        is_corrected = changed <= _MOST_CORRECTED * self.n
-        if not has_same_inputs:  # Other data may have like labels, if most are of one class or they are sorted
-            by_chance = differ_by_chance(self.marks, now.marks)
-            is_sorted = np.count_nonzero(np.diff(self.marks)) < by_chance / 4
-            has_names = now.catalog is not None and now.catalog.has_names
-            is_corrected = is_corrected and changed < by_chance / 2 and (has_names or not is_sorted)
-        return None if is_corrected else f"as many samples, but {changed} have another label"
+        is_same, by_chance = same_inputs or self._is_same_object(now), differ_by_chance(self.marks, now.marks)
+        if changed > _MOST_CORRECTED * self.n or not (is_same or changed < by_chance / 2):
+            return f"as many samples, but {changed} have another label"
+        is_sorted = np.count_nonzero(np.diff(self.marks)) < by_chance / 4  # Then other data could have like labels
+        return by_fingerprint if is_sorted and not is_same else None

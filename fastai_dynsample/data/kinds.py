@@ -40,9 +40,6 @@ class TensorsReader(Reader):
     def cheap_targets(self) -> Any:
         return None if self.dataset.tensors[-1][0].numel() > MOST_MARKED else super().cheap_targets()
 
-    def large_targets(self, rows: Array) -> list[Any] | None:
-        return [self.dataset.tensors[-1][row] for row in rows.tolist()]
-
 
 class HuggingFaceReader(Reader):
     "Of a `datasets.Dataset`. It gives whole columns, without running its transforms."
@@ -156,9 +153,6 @@ class SubsetReader(Reader):
 
     def cheap_targets(self) -> Any:
         return self._own(self.whole.cheap_targets())
-
-    def large_targets(self, rows: Array) -> list[Any] | None:
-        return self.whole.large_targets(self.rows[rows])
 
 # %% ../../nbs/data/kinds.ipynb #b4f08bbc
 def reader_for(dataset: Any) -> Reader:

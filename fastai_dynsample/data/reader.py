@@ -171,10 +171,6 @@ class Reader:
         "A value for each sample that changes when its label does, if those are cheap to read."
         return None if self.stored is None else self.stored.values
 
-    def large_targets(self, rows: Array) -> list[Any] | None:
-        "The targets of these samples, if the dataset holds them ready and has no `cheap_targets`."
-        return None
-
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     "The rows of `frame`, by the names of its columns as text."

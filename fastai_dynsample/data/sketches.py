@@ -96,9 +96,9 @@ def _hashes(cells: list[Any]) -> dict[Any, list[Any]]:
     if count < _USUALLY * len(cells):
         return {"size": _above_the_median(sizes)}
     means = np.array([np.resize(cell[2:], min(size, _STRETCHES)) for cell in cells])
-    if cells[0][1] >= 3:  # An image's overall mean does not depend on the order of its channels and axes
-        return {size: _above_the_median(means.mean(1))}
-    return {(size, place): _above_the_median(stretch) for place, stretch in enumerate(means.T)}
+    hashes: dict[Any, list[Any]] = {(size, place): _above_the_median(stretch) for place, stretch in enumerate(means.T)}
+    is_image = cells[0][1] >= 3
+    return hashes | {size: _above_the_median(means.mean(1))} if is_image else hashes
 
 
 def _same(old: list[Any], new: list[Any]) -> bool | None:
@@ -120,7 +120,9 @@ def _is_same_part(old: list[Any], new: list[Any]) -> bool | None:
     if not pairs:
         return None
     ours, theirs = (_hashes(list(side)) for side in zip(*pairs))
-    return _by_majority(_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
+    verdicts = {key: _same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()}
+    # An image's overall mean does not depend on the order of its channels and axes, so that alone will do.
+    return any(same for key, same in verdicts.items() if isinstance(key, int)) or _by_majority(verdicts.values())
 
 
 def agreement(old: Sketches, new: Sketches) -> bool | None:

@@ -16,11 +16,10 @@ import torch
 
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.stats import SampleStats, forget, store_of
-from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.hooks import Effect, Policy, check_hooks, does, hook_of
 from fastai_dynsample.engine.record import SharedState, record_of
-from fastai_dynsample.engine.state import state_of, undo_planning
+from fastai_dynsample.engine.state import state_of
 from fastai_dynsample.tensors.packing import checksum
 
 # %% ../../nbs/engine/binding.ipynb #a481ce17
@@ -129,8 +128,8 @@ def _check_usable(policy: Policy, identity: Identity, policies: Sequence[Policy]
         )
     if shared:
         check_same_data(f"This {name}", shared.identity, identity, policies)
-        if record.met == shared.identity.checksum:
-            record.met = identity.checksum
+        if record.met == shared.identity.fingerprint:
+            record.met = identity.fingerprint
     check_hooks(policy)
 
 
@@ -154,18 +153,14 @@ def _longest_history(policies: Sequence[Policy]) -> SharedState | None:
     return kept
 
 
-def shared_state(policies: Sequence[Policy], catalog: Catalog, identity: Identity, seed: int | None) -> SharedState:
+def shared_state(policies: Sequence[Policy], identity: Identity, seed: int | None) -> SharedState:
     "The one state for `policies` to go on from: that of the most trained among them, or a new one."
     for policy in policies:
         _check_usable(policy, identity, policies)
-    for policy in policies:
-        undo_planning(policy)
     # Hashing torch's generator follows `set_seed` without advancing it, so the rest of the run stays as it was.
     entropy = digest(torch.get_rng_state().numpy().tobytes())
-    shared = _longest_history(policies) or SharedState(SampleStats(catalog.n), identity, entropy)
+    shared = _longest_history(policies) or SharedState(SampleStats(identity.n), identity, entropy)
     seeds = sorted(given for given in (seed, *(policy.seed for policy in policies)) if given is not None)
     if seeds:
         shared.entropy = digest(repr(seeds).encode())
-    store = store_of(shared.stats)
-    store.dataset, store.wanted = catalog, set()
     return shared

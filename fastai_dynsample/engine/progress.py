@@ -37,7 +37,10 @@ def progress_of(run: Run, step: int, ledgers: dict[int, Columns]) -> dict[str, A
 
 def go_on_from(progress: dict[str, Any], run: Run) -> None:
     "The reverse of `progress_of`."
-    saved = SavedPlan(progress["plan"] and Plan.from_plain(progress["plan"]), progress["weights"])
+    plan = progress["plan"] and Plan.from_plain(progress["plan"])
+    if plan and run.team.layout.fixed_shape:  # The saved run may have had no such need
+        plan = plan.padded(plan.widths.max(initial=0))
+    saved = SavedPlan(plan, progress["weights"])
     run.resume_epoch(saved, progress["step"], progress["ledgers"].get(run.ranks.rank))
 
 

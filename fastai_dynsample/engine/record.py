@@ -48,7 +48,7 @@ class PolicyRecord:
     "What the engine knows of one policy."
 
     shared: SharedState | None = None
-    met: str | None = None  # The checksum of the data on which `init_state` ran
+    met: str | None = None  # The fingerprint of the data on which `init_state` ran
     state_names: set[str] = field(default_factory=set)  # Set by `init_state` or `update_state`, or loaded
     derived_names: set[str] = field(default_factory=set)  # Set by `prepare_plans`
     first_checksums: dict[str, int | None] = field(default_factory=dict)  # Of its arrays, before any hook ran

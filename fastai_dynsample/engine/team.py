@@ -24,7 +24,7 @@ from fastai_dynsample.engine.binding import digest, in_order, shared_state, trai
 from fastai_dynsample.engine.context import Context, Draft, in_window
 from fastai_dynsample.engine.hooks import Effect, NoPolicy, Policy, any_does, does, hook_of
 from fastai_dynsample.engine.record import SharedState, record_of
-from fastai_dynsample.engine.state import names_its_state, noting, put, stand_in, state_of
+from fastai_dynsample.engine.state import names_its_state, noting, put, stand_in, state_of, undo_planning
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.tensors.packing import checksum
 
@@ -45,18 +45,22 @@ class Team:
         n_epoch: int | None,
         seed: int | None = None,
         loss: LossFacts | None = None,
+        shared: SharedState | None = None,
     ) -> None:
+        "With `shared`, it is a copy of the team that had that state, and goes on with it as it is."
         if not len(catalog.pool):
             raise ValueError("The training dataset is empty.")
         self.policies = in_order(policies or [NoPolicy()])
         self.catalog, self.layout, self.n_epoch, self.loss = catalog, layout, n_epoch, loss or LossFacts()
-        self.identity = Identity.of(catalog)
+        self.identity = Identity.of(catalog) if shared is None else shared.identity
         self.salt = 0  # Varies the plans of a team that finishes no epoch
         self.balanced_classes: Classes | Tags | None = None  # Those of a policy that sets quotas, for the plots
         self.reordered: dict[int, int | None] = {}  # By a policy's `id`: of the classes that it asked for at the start
         self._unmeasured: dict[str, str] = {}  # The fields that will stay blank, and why
-        shared = shared_state(self.policies, catalog, self.identity, seed)
-        with store_of(shared.stats).watch():
+        shared = shared or shared_state(self.policies, self.identity, seed)
+        store = store_of(shared.stats)
+        store.dataset, store.wanted = catalog, set()
+        with store.watch():
             for policy in self.policies:
                 self._introduce(policy, shared)
 
@@ -64,6 +68,7 @@ class Team:
         "Let `policy` read the data, and make its state if it has not met this data before."
         if self.n_epoch is None and (policy.start, policy.end) != (0, 1):
             raise ValueError(f"`start` and `end` of {type(policy).__name__} are shares of the run. {GIVE_THE_EPOCHS}")
+        undo_planning(policy)
         record, loaded = record_of(policy), state_of(policy) if trained_state(policy) else {}
         if not (names_its_state(policy) or record.first_checksums or loaded):
             record.first_checksums = {name: checksum(value) for name, value in state_of(policy).items()}
@@ -71,11 +76,11 @@ class Team:
         draft = self.draft(0)
         with noting(policy, record.derived_names):
             self.ask(policy, "prepare_plans", "setup", draft)
-        if record.met != self.identity.checksum:
+        if record.met != self.identity.fingerprint:
             with noting(policy, record.state_names):
                 self.ask(policy, "init_state", "init", replace(draft))
             put(policy, loaded)
-            record.met = self.identity.checksum
+            record.met = self.identity.fingerprint
         self.reordered[id(policy)] = count_if_reordered(draft.classes.get(id(policy)))
         if self.balanced_classes is None and does(policy, Effect.SETS_QUOTAS):
             self.balanced_classes = draft.classes.get(id(policy))

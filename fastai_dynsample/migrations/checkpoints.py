@@ -10,33 +10,18 @@ from typing import Any
 
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.core.versions import upgrades
-from fastai_dynsample.data.identity import Identity
-from fastai_dynsample.migrations.fingerprints import fingerprint_of, old_checksum
 
 # %% ../../nbs/migrations/checkpoints.ipynb #ac740b6c
-@upgrades("checkpoint")
-def _checkpoint(parts: dict[str, Any]) -> dict[str, Any]:
-    recorder = parts["learner"]["recorder"]
-    history = {name: as_array(recorder[name]) for name in ("lrs", "losses")} if recorder else {}
-    fits = [
-        {**fit, "description": {**fit["description"], "version": 1}, "changing": [], "idle": []}
-        for fit in parts["fits"]
-    ]
-    return {**parts, "learner": {**parts["learner"], "history": history}, "fits": fits}
-
-
 def _with_default_strength(call: str) -> str:
     "The default `strength` of AdjustLogits was 1, and is now None."
     return call.replace("strength=1.0)", "strength=None)") if call.startswith("AdjustLogits(") else call
 
 
-@upgrades("description of a fit")
-def _description(saved: dict[str, Any], ours: dict[str, Any], data: Identity) -> dict[str, Any]:
-    "`saved`, with the values of `ours` wherever format 1 would have described our fit as it did that one."
-    same = {"policies": sorted(map(_with_default_strength, saved["policies"])) == ours["policies"]}
-    if data.catalog is None:  # The dataset has no length
-        same["contents"] = True
-    else:
-        same["data"] = saved["data"] == fingerprint_of(data.catalog)
-        same["contents"] = saved.get("contents") == old_checksum(data)
-    return saved | {name: ours[name] for name, is_same in same.items() if is_same}
+@upgrades("checkpoint")
+def _checkpoint(parts: dict[str, Any]) -> dict[str, Any]:
+    recorder = parts["learner"]["recorder"]
+    history = {name: as_array(recorder[name]) for name in ("lrs", "losses")} if recorder else {}
+    fits = [{**fit, "changing": [], "idle": []} for fit in parts["fits"]]
+    for fit in fits:
+        fit["also_policies"] = sorted(map(_with_default_strength, fit["description"]["policies"]))
+    return {**parts, "learner": {**parts["learner"], "history": history}, "fits": fits}

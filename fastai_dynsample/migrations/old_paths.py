@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/migrations/old_paths.ipynb #60e0e45b
+# %% ../../nbs/migrations/old_paths.ipynb #8e323afe
 import sys
 from types import ModuleType
 from typing import Any, ClassVar
 
+from fastai_dynsample.engine.context import Context, Draft
+from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.scores import RowScores
+from fastai_dynsample.measure.shift import Shift
 
 # %% ../../nbs/migrations/old_paths.ipynb #aa83e8b1
 _GONE = {  # The modules of earlier releases that a pickle may name
@@ -20,6 +23,9 @@ _GONE = {  # The modules of earlier releases that a pickle may name
     "training": "answers checkpoint context hooks learner ledger legacy loop passes plan_loader planner policy "
     "prefetch ranks rule run sampler saving shift step",
 }
+
+# A user's policy may have kept what a hook was told, and a ledger has rows that are yet to be scored.
+_STILL_USED = (Context, Draft, LossFacts, Shift, *RowScores.__subclasses__())
 
 
 class Leftover:
@@ -38,8 +44,7 @@ class _OldModule(ModuleType):
             raise AttributeError(name)
         if name in package.__all__:
             return getattr(package, name)
-        scorers = {scorer.__name__: scorer for scorer in RowScores.__subclasses__()}  # A ledger has rows yet to score
-        return scorers.get(name, Leftover)
+        return next((cls for cls in _STILL_USED if cls.__name__ == name), Leftover)
 
 
 def answer_to_old_paths() -> None:

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.versions import upgrades
-from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.measure.ledger import Columns, join_columns
 from fastai_dynsample.migrations.old_paths import Leftover
-from fastai_dynsample.migrations.sampling_state import FIELD_OF_KEY, missing_trust, plain_identity
+from fastai_dynsample.migrations.sampling_state import FIELD_OF_KEY, missing_trust
 
 # %% ../../nbs/migrations/pickles.ipynb #02bc9d06
 def _picked(attributes: Mapping[str, Any], *names: str) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def _stats(state: dict[str, Any]) -> dict[str, Any]:
 
 def _shared(old: Any) -> dict[str, Any]:
     known = vars(old).get("identity")
-    identity = plain_identity(old.stats.n, old.fingerprint, {} if known is None else vars(known))
+    identity = {"n": old.stats.n, "fingerprint": old.fingerprint} if known is None else _without(vars(known), "catalog")
     kept = _picked(vars(old), "stats", "entropy", "next_epoch", "epochs_jumped", "loader_rng", "loaded", "in_sampler")
     return {**kept, "identity": identity}
 
@@ -51,15 +50,13 @@ def _policy(state: dict[str, Any]) -> dict[str, Any]:
         if "_record" in state
         else {"shared": state.get("_shared"), "lost": state.get("_lost", ())}
     )
-    record = _picked(old, "state_names", "derived_names", "first_checksums", "settings", "lost")
+    record = _picked(old, "met", "state_names", "derived_names", "first_checksums", "settings", "lost")
     record["shared"] = old["shared"] and _shared(old["shared"])
     attributes = _without(state, "_shared", "_lost", "_edits", "_judges")
     if "_judges" in state:
         attributes["uses_outputs"] = state["_judges"]
     if old["shared"] is not None:
         attributes |= missing_trust(state, old["shared"].stats.n)
-        if old.get("met") == old["shared"].fingerprint:
-            record["met"] = Identity(**record["shared"]["identity"]).checksum
     return {**attributes, "_record": record}
 
 
@@ -125,7 +122,7 @@ def _loop_of_4c97c65(state: dict[str, Any]) -> dict[str, Any]:
         progress = {"step": run.step, "plan": draft.plan.to_plain(), "weights": draft.weights, "ledgers": ledgers}
     if run.epoch is not None and passes.latest is not None and passes.latest.epoch is run.epoch:
         open_pass = _picked(vars(passes.latest), "first", "requests", "left", "is_recorded", "next_call")
-        open_pass["prefetch"] = vars(passes.latest.reader)
+        open_pass |= {"prefetch": vars(passes.latest.reader), "left": True}
     settings = {"data": data, "policies": policies, "layout": _layout(layout), "n_epoch": n_epoch, "seed": seed}
     signs = {name: value for name, value in vars(passes).items() if name.startswith("has_")}
     return {

@@ -19,14 +19,6 @@ from fastai_dynsample.tensors.packing import pack, unpack
 FIELD_OF_KEY = {"_scored": "scored", "_trend": "recent_margin", "_label": "label", "_rival": "rival"}
 
 
-def plain_identity(n: int, fingerprint: str, known: dict[str, Any]) -> dict[str, Any]:
-    "What is `known` of some data, or its fingerprint if there is nothing else."
-    if known.get("order") is None:
-        return {"n": n, "fingerprint": fingerprint}
-    names = ("order", "marks", "classes", "inputs", "targets", "is_loaded")
-    return {"n": n, **{name: known[name] for name in names if name in known}}
-
-
 def missing_trust(state: Mapping[str, Any], n: int) -> dict[str, Array]:
     "The `SkipNoisy` of format 1 kept only its suspects. They get a trust of 0."
     if "_trust" in state or "_rested" not in state or not len(state.get("suspects", ())):
@@ -47,7 +39,7 @@ def _entry(entry: dict[str, Any], place: int, n: int, arrays: dict[str, Array]) 
 def _sampling_state(old: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
     "It changes the `arrays` to match."
     header = {"task": "classes", "levels": {}, "epochs_jumped": 0, **old}
-    header["data"] = plain_identity(old["n"], old["fingerprint"], old.get("data", {}))
+    header["data"] = {"n": old["n"], "fingerprint": old["fingerprint"], **old.get("data", {})}
     header["policies"] = [_entry(entry, place, old["n"], arrays) for place, entry in enumerate(old["policies"])]
     header["fields"] = [FIELD_OF_KEY.get(key, key) for key in old["fields"]]
     for key, name in zip(old["fields"], header["fields"]):

@@ -331,10 +331,24 @@ def test_the_user_may_say_that_other_inputs_are_the_same_samples():
         an_epoch(TensorDataset(*tensors(96)), track)
 
 
-def test_unrelated_inputs_are_not_taken_for_the_same_by_chance():
-    """Images have only one hash each, and their labels are equal here."""
-    y = torch.zeros(N)
-    an_epoch(TensorDataset(torch.rand(N, 1, 4, 4, generator=torch.manual_seed(0)), y), track := dyn.TrackSamples())
+def images(seed, change=lambda x: x):
+    return Opaque(np.random.default_rng(seed).random((N, 3, 4, 4)), np.zeros(N), change)
+
+
+def test_images_with_equal_labels_are_told_apart_and_may_be_standardised():
+    an_epoch(images(0), track := dyn.TrackSamples())
     for seed in range(1, 101):
         with pytest.raises(ValueError, match="other data"):
-            dyn.PlanSampler(TensorDataset(torch.rand(N, 1, 4, 4, generator=torch.manual_seed(seed)), y), 40, track)
+            dyn.PlanSampler(images(seed), 40, track)
+    assert an_epoch(images(0, lambda x: (x - x.mean()) / x.std()), track).stats.epochs == 2
+
+
+@pytest.mark.parametrize("make", [
+    lambda k: TensorDataset(torch.arange(N * (4 + k)).view(N, -1) % 7, torch.zeros(N)),
+    lambda k: TensorDataset(torch.arange(N)[:, None] + 500.0 * k, torch.zeros(N)),
+    lambda k: Datasets(range(k * N, k * N + N), [[lambda i: np.random.rand(3)], [lambda i: 0.0]]),
+], ids=["another width", "a later window of a trend", "other numbered items"])  # fmt: skip
+def test_other_samples_that_look_alike_are_refused(make):
+    an_epoch(make(0), track := dyn.TrackSamples())
+    with pytest.raises(ValueError, match="other data"):
+        an_epoch(make(1), track)

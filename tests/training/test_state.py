@@ -269,3 +269,10 @@ def test_a_warning_has_our_category_and_points_at_the_users_line():
         dyn.PlanLoader(DATA, 8, dyn.SkipEasy(start=0.9), n_epoch=2)
         make_learner().fit(2, cbs=dyn.SkipEasy(start=0.9))
     assert [found.filename for found in caught if found.category is dyn.SamplingWarning] == [__file__] * 2
+
+
+def test_a_stored_plan_is_padded_for_a_loader_that_needs_one_shape():
+    first = dyn.PlanLoader(DATA, 9)
+    first.update(next(iter(first))[0])
+    (second := dyn.PlanLoader(DATA, 9, fixed_shape=True)).load_state_dict(first.state_dict())
+    assert [len(idx) for idx, *_ in second] == [9] * 10

@@ -6,14 +6,13 @@
 __all__ = []
 
 # %% ../../../nbs/adapters/loop/calls.ipynb #fce8b715
-import copy
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.engine.binding import checked_policies
-from fastai_dynsample.engine.hooks import NoPolicy, Policy, measures_rows, wish_for_losses
+from fastai_dynsample.engine.hooks import Policy, measures_rows, wish_for_losses
 from fastai_dynsample.engine.progress import go_on_from, load_run, progress_of, save_run
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.engine.record import SharedState, record_of
@@ -136,49 +135,62 @@ class PlainLoop:
                 "You passed `rank` and `world_size`, and these policies need the losses of all ranks. Pass `gather`, "
                 "which joins a tensor from all ranks."
             )
-        self._make_run(replace(settings, policies=policies, n_epoch=n_epoch, seed=seed), policies, ranks)
+        self._make_run(replace(settings, policies=policies, n_epoch=n_epoch, seed=seed), ranks)
         self._run.team.warn_idle()
         shared = self._run.shared
         shared.next_epoch, shared.in_sampler = shared.next_epoch if shared.loaded else 0, True
 
-    def _make_run(self, settings: LoopSettings, policies: list[Policy], ranks: Ranks, alone: bool = False) -> None:
-        "All ranks call it together, unless it is to be done `alone`."
+    def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
+        "All ranks call it together. With the `shared` state of a loop that this one is a copy of, each does it alone."
         catalog, layout = Catalog(settings.data), replace(settings.layout, world=ranks.world)
-        make_team = partial(Team, policies, catalog, layout, settings.n_epoch, settings.seed)
-        run = Run(make_team, replace(ranks, gather=None) if alone else ranks)
+        make_team = partial(Team, settings.policies, catalog, layout, settings.n_epoch, settings.seed, shared=shared)
+        run = Run(make_team, ranks if shared is None else replace(ranks, gather=None))
         run.ranks = ranks
         if ranks.are_apart:
             run.team.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
-        self._settings, self._run, self._passes = settings, run, Passes(run, _needs_updates(policies), self._LOOK)
+        self._settings, self._run = settings, run
+        self._passes = Passes(run, _needs_updates(settings.policies), self._LOOK)
         self._probe, self._guard = LossProbe(run), LengthGuard()
 
     def __getstate__(self) -> dict[str, Any]:
-        run, settings = self._run, self._settings
-        is_in_epoch = run.epoch is not None and run.epoch.draft.stats is run.stats
+        run, settings, (passes, step) = self._run, self._settings, self._passes.to_plain()
+        progress = None
+        if run.epoch is not None and run.epoch.draft.stats is run.stats:
+            progress = progress_of(run, step, {run.ranks.rank: run.read_ledger(None if passes["open"] else step)})
         state = {
             "attributes": {name: value for name, value in vars(self).items() if name not in self._INSIDE},
             "settings": {**vars(settings), "layout": asdict(settings.layout)},
             "ranks": run.ranks.to_plain(),
             "shared": None if settings.policies else run.shared.to_plain(),  # Policies bring it along
-            "progress": progress_of(run, run.step, {run.ranks.rank: run.read_ledger()}) if is_in_epoch else None,
-            "passes": self._passes.to_plain(),
+            "progress": progress,
+            "passes": passes,
         }
         return to_pickle(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        "The run is made at its first use. A dataset that holds this loop has not been unpickled yet."
         state = from_pickle("loop", state)
-        vars(self).update(state["attributes"])
+        vars(self).update(state["attributes"], _unpickled=state)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._INSIDE or "_unpickled" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        state = vars(self).pop("_unpickled")
         settings = LoopSettings(**{**state["settings"], "layout": Layout(**state["settings"]["layout"])})
-        policies = settings.policies or [NoPolicy()]
-        if state["shared"] is not None:
-            record_of(policies[0]).shared = SharedState.from_plain(state["shared"])
-        before = copy.copy(record_of(policies[0]).shared)
-        self._make_run(settings, policies, Ranks.from_plain(state["ranks"]), alone=True)
-        for name in ("entropy", "next_epoch", "epochs_jumped", "loaded", "in_sampler") if before else ():
-            setattr(self._run.shared, name, getattr(before, name))  # The run is not a new one
+        shared = (
+            record_of(settings.policies[0]).shared if settings.policies else SharedState.from_plain(state["shared"])
+        )
+        self._make_run(settings, Ranks.from_plain(state["ranks"]), shared)
         if state["progress"] is not None:
             go_on_from(state["progress"], self._run)
         self._passes.restore(state["passes"])
+        return getattr(self, name)
+
+    def __copy__(self) -> Self:
+        "It shares the run, since it shares the policies."
+        twin = object.__new__(type(self))
+        vars(twin).update({name: getattr(self, name) for name in self._INSIDE}, **vars(self))
+        return twin
 
     @property
     def _predates_ranks(self) -> bool:

@@ -119,13 +119,21 @@ class Passes:
         self._thread = threading.get_ident()
         self._stale_length: int | None = None  # What `len` last said, if that was of an epoch that the loop had left
 
-    def to_plain(self) -> dict[str, Any]:
-        "For a pickle: the calls that the loop has made, and how far it got in the open pass."
+    def to_plain(self) -> tuple[dict[str, Any], int]:
+        "For a pickle: the calls that the loop has made and the pass that it has left, and the step to go on from."
         last, plain = self.open, {"signs": self.signs, "open": None}
         if last is None:
-            return plain
-        place = {name: getattr(last, name) for name in ("first", "requests", "left", "is_recorded")}
-        return {**plain, "open": {**place, "next_call": dict(last.next_call), "prefetch": asdict(last.prefetch)}}
+            return plain, self.run.step
+        if not (last.left or last.exhausted):  # A copy has no iterator, so it goes on as after `load_state_dict`
+            return plain, self.consumed() or last.first
+        place: dict[str, Any] = {
+            "first": last.first,
+            "requests": last.requests,
+            "is_recorded": last.is_recorded,
+            "left": True,
+        }
+        place |= {"next_call": dict(last.next_call), "prefetch": asdict(last.prefetch)}
+        return {**plain, "open": place}, self.run.step
 
     def restore(self, plain: dict[str, Any]) -> None:
         "The reverse of `to_plain`."

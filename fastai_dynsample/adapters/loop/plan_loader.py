@@ -22,8 +22,8 @@ from fastai_dynsample.adapters.loop.sampler import IndexedDataset
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows
-from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.engine.ranks import Ranks
+from fastai_dynsample.engine.record import SharedState
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.loading.feed import Feed
 from fastai_dynsample.loading.source import check_map_style
@@ -88,8 +88,8 @@ class PlanLoader(PlainLoop):
         ranks = find_ranks(rank, world_size, gather)
         self._set_up(LoopSettings(ds, policies, layout, n_epoch, seed, rank is not None), ranks)
 
-    def _make_run(self, settings: LoopSettings, policies: list[Policy], ranks: Ranks, alone: bool = False) -> None:
-        super()._make_run(settings, policies, ranks, alone)
+    def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
+        super()._make_run(settings, ranks, shared)
         self._feed = Feed(self._loader, counts_rows=False)
         self._handed: deque[Rows] = deque(maxlen=_MOST_UNREPORTED)
         self._latest_idx: Tensor | None = None

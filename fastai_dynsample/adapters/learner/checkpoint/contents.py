@@ -44,7 +44,7 @@ def describe_fit(learn: Any, data: Identity, policies: Sequence[Policy]) -> dict
         return f"{type(policy).__name__}({settings})"
 
     return {
-        "data": data.order,
+        "data": data.fingerprint,
         "contents": data.checksum,
         "epochs": learn.n_epoch,
         "policies": sorted(map(call, policies)),
@@ -104,11 +104,11 @@ class Contents:
         "As the script's fit in this `place` ended, if the file has that."
         return cls.read(path, device, _folder_of(place)) if has_folder(path, _folder_of(place)) else None
 
-    def check_fit(self, place: int, description: dict[str, Any], data: Identity, path: Path) -> None:
+    def check_fit(self, place: int, description: dict[str, Any], path: Path) -> None:
         "Refuse a fit whose data, model or policies are not those that the script had in this `place`."
         saved = self.fits[place]["description"]
-        if "version" in saved:  # An earlier format described the fit in its own way
-            saved = upgraded("description of a fit", saved, description, data)
+        if description["policies"] == self.fits[place].get("also_policies"):  # As a migration has rewritten them
+            saved = saved | {"policies": description["policies"]}
         for name, difference in _DIFFERENCES.items():
             then, now = saved.get(name), description[name]
             if None not in (then, now) and then != now:

@@ -18,7 +18,6 @@ from fastai_dynsample.adapters.learner.checkpoint.learner_state import (
     set_weights,
 )
 from fastai_dynsample.core.checks import Array, warn
-from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.files import check_writable
 from fastai_dynsample.engine.ranks import Ranks, require_equal
 from fastai_dynsample.tensors.packing import checksum
@@ -43,7 +42,7 @@ class FitFile:
         self._replaced: int | None = None  # The earlier fit whose end is the file, until this one saves
         self._may_be_infinite, self._has_diverged = infinite_by_design(learn), False
 
-    def open(self, place: int, entry: dict[str, Any], data: Identity) -> Contents | None:
+    def open(self, place: int, entry: dict[str, Any]) -> Contents | None:
         "The checkpoint, if it has got as far as the script's fit in this `place`. It must suit that fit's `entry`."
         for stale in [other for other in self.saving.unsaved if other >= place]:
             del self.saving.unsaved[stale]
@@ -51,7 +50,7 @@ class FitFile:
 
         def read() -> tuple[int | None, list[str]]:
             nonlocal saved
-            saved = self._read(place, entry, data)
+            saved = self._read(place, entry)
             return None if saved is None else checksum([saved.fits, saved.epoch, saved.ranks]), self.differing
 
         checksums, differing = zip(*self.ranks.share(read))
@@ -59,7 +58,7 @@ class FitFile:
         self.differing = differing[0]
         return saved
 
-    def _read(self, place: int, entry: dict[str, Any], data: Identity) -> Contents | None:
+    def _read(self, place: int, entry: dict[str, Any]) -> Contents | None:
         if not self.ranks.rank:
             check_writable(self.path, "Checkpoint")
         if not self.path.exists():
@@ -68,7 +67,7 @@ class FitFile:
         if place >= len(saved.fits):
             self._replaced = len(saved.fits) - 1 if saved.finished else None
             return None
-        saved.check_fit(place, entry["description"], data, self.path)
+        saved.check_fit(place, entry["description"], self.path)
         if not self.ranks.rank:  # The file has its settings, and another rank's may hold its own number
             self.differing = saved.check_settings(place, entry, self.saving.may_differ, self.path)
         return saved

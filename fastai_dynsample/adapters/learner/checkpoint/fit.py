@@ -37,8 +37,7 @@ class ResumableFit:
         self.learn, self.adapter, self.saving, self.ranks = learn, adapter, saving, ranks_of(learn)
         self.file, self.place = FitFile(learn, saving, self.ranks), Place(learn, adapter, self.ranks)
         self.replay, self.history, self.callbacks = Replay(learn), History(), CallbackStates(learn)
-        self.data = self.place.identity()
-        self.description = describe_fit(learn, self.data, [] if adapter is None else adapter.policies)
+        self.description = describe_fit(learn, self.place.identity(), [] if adapter is None else adapter.policies)
         self.rows: dict[int, Any] = {}  # For each epoch that is done, its values and its `samples`
         self.entry = experiment_of(learn, self.place.loaders[0], self.ranks.world)
         self.entry |= {"description": self.description, "rows": self.rows}
@@ -54,7 +53,7 @@ class ResumableFit:
         "Check the file against this fit, which follows the script's `earlier` ones. The Learner does not change."
         self.fits, number, path = [*earlier, self.entry], len(earlier), self.saving.path
         self.ranks.together(self._check_saveable)
-        self.saved = saved = self.file.open(number, self.entry, self.data)
+        self.saved = saved = self.file.open(number, self.entry)
         if saved is None:
             return
         theirs = saved.fits[number]
