@@ -12,9 +12,10 @@ from typing import Any
 
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from fastai_dynsample.adapters.loop.calls import join_ranks, passes_of
+from fastai_dynsample.adapters.loop.calls import passes_of
 from fastai_dynsample.adapters.loop.passes import Passes
 from fastai_dynsample.adapters.loop.plan_loader import PlanLoader
+from fastai_dynsample.adapters.loop.set_up import join_ranks
 from fastai_dynsample.core.checks import warn
 from fastai_dynsample.engine.pace import paced
 

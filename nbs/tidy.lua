@@ -10,6 +10,9 @@ function Link(link)
   if link.target:match("^/blob/") then
     return {}
   end
+  if link.target:match("digits%.html") or link.target:match("checks%.html") then -- The reference page has these
+    return link.content
+  end
   local name = pandoc.utils.stringify(link.content)
   local automatic = not link.target:match("^https?:") and link.target:match("%.html#(.+)$") == name:lower()
   if automatic and not init:find('"' .. name:match("^[^.]*") .. '"', 1, true) then

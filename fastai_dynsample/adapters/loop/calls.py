@@ -10,55 +10,28 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
-from functools import partial, wraps
-from typing import Any, Self, TypeVar, cast
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_dynsample.adapters.loop.lightning_guard import LengthGuard, callers_in
-from fastai_dynsample.adapters.loop.loss_probe import LossProbe
+from fastai_dynsample.adapters.loop.lightning_guard import callers_in
 from fastai_dynsample.adapters.loop.passes import Pass, Passes
 from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.adapters.loop.row_weights import FirstWeights, RowWeights
-from fastai_dynsample.core.arrange import Layout
-from fastai_dynsample.core.checks import as_array, function, warn, whole
+from fastai_dynsample.adapters.loop.set_up import LoopSetUp
+from fastai_dynsample.core.checks import as_array, warn, whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.engine.binding import checked_policies
-from fastai_dynsample.engine.hooks import Policy, measures_rows, wish_for_losses
-from fastai_dynsample.engine.progress import go_on_from, load_run, progress_of, save_run
-from fastai_dynsample.engine.ranks import Ranks
-from fastai_dynsample.engine.record import SharedState, record_of
-from fastai_dynsample.engine.run import Run
-from fastai_dynsample.engine.team import Team
+from fastai_dynsample.engine.hooks import wish_for_losses
+from fastai_dynsample.engine.progress import load_run, save_run
 from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.tensors.devices import as_losses, sent
 from fastai_dynsample.tensors.walking import bare, take_rows
 
-# %% ../../../nbs/adapters/loop/calls.ipynb #34a17f6a
-def find_ranks(rank: int | None, world_size: int | None, gather: Callable[[Tensor], Any] | None) -> Ranks:
-    "The ranks that were given by hand, or else those of the process group."
-    function("gather", gather)
-    ranks = Ranks.of_process_group()
-    if (rank is None) != (world_size is None):
-        raise ValueError(f"Give both `rank` and `world_size`, or neither, got rank={rank} and world_size={world_size}.")
-    if rank is not None:
-        given = Ranks(whole("rank", rank, 0), whole("world_size", world_size))
-        if given.rank >= given.world:
-            raise ValueError(f"`rank` must be less than `world_size`, got rank={rank} and world_size={world_size}.")
-        ranks = ranks if (given.rank, given.world) == (ranks.rank, ranks.world) else given
-    return replace(ranks, gather=gather) if gather is not None and ranks.world > 1 else ranks
-
-
-def _needs_updates(policies: list[Policy]) -> bool:
-    return bool(wish_for_losses(policies)) or any(map(measures_rows, policies))
-
-
+# %% ../../../nbs/adapters/loop/calls.ipynb #5e0ee259
 def _places_in(idx: Any, rows: Rows) -> Tensor | None:
     "For `idx` on a device, which a collate function may have sorted: where in it each of `rows` is. It reads nothing."
     if not isinstance(idx, Tensor) or idx.is_cpu:
@@ -91,110 +64,12 @@ def _not_compiled(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-@dataclass(frozen=True, eq=False)
-class LoopSettings:
-    "What a loader or a sampler was made with."
-
-    data: Any
-    policies: Any
-    layout: Layout
-    n_epoch: int | None
-    seed: int | None
-    ranks_by_hand: bool
-
-
-class PlainLoop:
+class PlainLoop(LoopSetUp):
     "Lets a hand-written loop drive a run."
 
-    _LOOK: int  # The most batches that may be only a look
     _SAVES_ALL_RANKS: bool  # Is `state_dict` a collective in mid-epoch?
     _MAY_RESTART: bool  # Does mid-epoch state that does not fit start its epoch again? If not, it is refused
     _device: Any = None  # Where `weights` go, if not to the device of `idx`
-    _undo_trial: ExitStack | None = None  # Inside `trial`
-
-    _INSIDE: tuple[str, ...] = (
-        "_settings",
-        "_run",
-        "_passes",
-        "_probe",
-        "_guard",
-        "_undo_trial",
-    )  # No pickle has these
-
-    def _set_up(self, settings: LoopSettings, ranks: Ranks) -> None:
-        policies = checked_policies(settings.policies)
-        n_epoch = None if settings.n_epoch is None else whole("n_epoch", settings.n_epoch)
-        seed = None if settings.seed is None else whole("seed", settings.seed, 0)
-        if ranks.are_apart and seed is None and all(policy.seed is None for policy in policies):
-            raise ValueError(
-                "You passed `rank` and `world_size`, so the ranks cannot agree on an order by themselves. Pass the "
-                "same `seed` on every rank."
-            )
-        if ranks.are_apart and _needs_updates(policies):
-            raise ValueError(
-                "You passed `rank` and `world_size`, and these policies need the losses of all ranks. Pass `gather`, "
-                "which joins a tensor from all ranks."
-            )
-        self._make_run(replace(settings, policies=policies, n_epoch=n_epoch, seed=seed), ranks)
-        self._run.team.warn_idle()
-        shared = self._run.shared
-        shared.next_epoch, shared.in_sampler = shared.next_epoch if shared.loaded else 0, True
-
-    def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
-        "All ranks call it together. With the `shared` state of a loop that this one is a copy of, each does it alone."
-        catalog, layout = Catalog(settings.data), replace(settings.layout, world=ranks.world)
-        make_team = partial(Team, settings.policies, catalog, layout, settings.n_epoch, settings.seed, shared=shared)
-        run = Run(make_team, ranks if shared is None else replace(ranks, gather=None))
-        run.ranks = ranks
-        if ranks.are_apart:
-            run.team.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
-        self._settings, self._run = settings, run
-        self._passes = Passes(run, _needs_updates(settings.policies), self._LOOK)
-        self._probe, self._guard = LossProbe(run), LengthGuard()
-
-    def __getstate__(self) -> dict[str, Any]:
-        run, settings, (passes, step) = self._run, self._settings, self._passes.to_plain()
-        progress = None
-        if run.epoch is not None and run.epoch.draft.stats is run.stats:
-            progress = progress_of(run, step, {run.ranks.rank: run.read_ledger(None if passes["open"] else step)})
-        state = {
-            "attributes": {name: value for name, value in vars(self).items() if name not in self._INSIDE},
-            "settings": {**vars(settings), "layout": asdict(settings.layout)},
-            "ranks": run.ranks.to_plain(),
-            "shared": None if settings.policies else run.shared.to_plain(),  # Policies bring it along
-            "progress": progress,
-            "passes": passes,
-        }
-        return to_pickle(state)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        "The run is made at its first use. A dataset that holds this loop has not been unpickled yet."
-        state = from_pickle("loop", state)
-        vars(self).update(state["attributes"], _unpickled=state)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._INSIDE or "_unpickled" not in vars(self):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        state = vars(self).pop("_unpickled")
-        settings = LoopSettings(**{**state["settings"], "layout": Layout(**state["settings"]["layout"])})
-        shared = (
-            record_of(settings.policies[0]).shared if settings.policies else SharedState.from_plain(state["shared"])
-        )
-        self._make_run(settings, Ranks.from_plain(state["ranks"]), shared)
-        if state["progress"] is not None:
-            go_on_from(state["progress"], self._run)
-        self._passes.restore(state["passes"])
-        return getattr(self, name)
-
-    def __copy__(self) -> Self:
-        "It shares the run, since it shares the policies."
-        twin = object.__new__(type(self))
-        vars(twin).update({name: getattr(self, name) for name in self._INSIDE}, **vars(self))
-        return twin
-
-    @property
-    def _predates_ranks(self) -> bool:
-        return not self._settings.ranks_by_hand and Ranks.of_process_group().world > self._run.ranks.world
 
     def _start(self, prefetch: Prefetch) -> Pass:
         if self._predates_ranks:
@@ -400,13 +275,7 @@ class PlainLoop:
             self._run.shared.loaded = was_loaded
             vars(passes).update(signs)
 
-# %% ../../../nbs/adapters/loop/calls.ipynb #5e0ee259
+# %% ../../../nbs/adapters/loop/calls.ipynb #863dfb9c
 def passes_of(loop: PlainLoop) -> Passes:
     "For a trainer's adapter, which tells them when epochs begin and end."
     return loop._passes
-
-
-def join_ranks(loop: PlainLoop) -> None:
-    "Set `loop` up again if a trainer has made the process group since. All ranks call it."
-    if loop._predates_ranks:
-        loop._set_up(loop._settings, Ranks.of_process_group())

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils import data as tud
 
-from fastai_dynsample.adapters.loop.calls import LoopSettings, PlainLoop, find_ranks
+from fastai_dynsample.adapters.loop.calls import PlainLoop
 from fastai_dynsample.adapters.loop.passes import Pass
 from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.adapters.loop.sampler import IndexedDataset
+from fastai_dynsample.adapters.loop.set_up import LoopSettings, find_ranks
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows

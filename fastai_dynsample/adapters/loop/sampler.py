@@ -16,9 +16,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data as tud
 
-from fastai_dynsample.adapters.loop.calls import LoopSettings, PlainLoop, find_ranks
+from fastai_dynsample.adapters.loop.calls import PlainLoop
 from fastai_dynsample.adapters.loop.passes import Pass, Passes
 from fastai_dynsample.adapters.loop.prefetch import prefetch_of
+from fastai_dynsample.adapters.loop.set_up import LoopSettings, find_ranks
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import as_array, whole
 from fastai_dynsample.core.plan import Rows
