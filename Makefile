@@ -9,8 +9,8 @@ WORKERS ?= 2
 # Python must then be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Importing fastai warns with a local path, which must not reach the stored outputs or the site.
-outputs tutorial docs: export PYTHONWARNINGS = ignore:`torch.jit.script`
+# These warnings hold a local path, which must not reach the stored outputs or the site.
+outputs tutorial docs: export PYTHONWARNINGS = ignore:`torch.jit.script`,ignore:'pin_memory',ignore:IProgress
 
 .PHONY: demo tutorial test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
