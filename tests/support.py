@@ -255,7 +255,7 @@ ARRANGE = ("cycle", "bins", "length", "tokens", "together", "custom", "composed"
 KEEP_THE_EPOCH = ("track", "weight", "adjust")
 # For what does not depend on the policy. Together these use every kind of hook
 FEW = ("track", "imbalance", "custom", "composed")
-ON_THREE_RANKS = ("tokens", "together", "cycle", *FEW)  # Each way to deal batches to the ranks
+ON_THREE_RANKS = ("tokens", "together", "cycle", "easy", *FEW)  # Each way to deal batches to the ranks
 
 
 class SyncCounter(TorchFunctionMode):
