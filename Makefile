@@ -23,7 +23,7 @@ test-notebooks: $(VENV)/.dev
 	$(RUN) $(ONE_THREAD) nbdev_test --n-workers $(WORKERS)
 
 test-device: $(VENV)/.dev
-	$(RUN) $(ONE_THREAD) pytest -q tests_device
+	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS) tests_device
 
 test-cpu: $(VENV)/.dev
 	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS)

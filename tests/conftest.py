@@ -1,6 +1,7 @@
 """torch and fastai are imported late here, so that xdist's main process starts its workers without them."""
 
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -24,6 +25,15 @@ def _only_new_objects_are_collected():
     """Each `Trainer` fit collects garbage. This spares it, and forked workers, from scanning the libraries."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_worker_outlives_its_test():
+    """When the collector ends a loader's persistent workers, torch waits five seconds for each."""
+    yield
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ DATA = TensorDataset(X, Y)
 
 @pytest.mark.parametrize("page", ["plan_loader", "sampler"])
 def test_the_manuals_loop_runs_as_printed(page, device):
-    (source,) = (cell for cell in shown_cells(f"training/{page}") if ".backward()" in cell)
+    (source,) = (cell for cell in shown_cells(f"adapters/loop/{page}") if ".backward()" in cell)
     choice = '"cuda" if torch.cuda.is_available() else "cpu"'
     assert choice in source
     scope = {**vars(dyn), "torch": torch, "F": F, "tud": torch.utils.data, "test_eq": np.testing.assert_equal}

@@ -96,7 +96,7 @@ def test_callbacks_under_a_learner():
 
 
 def test_the_manuals_recipe_trains_on_all_the_data_of_one_chip():
-    (recipe,) = listings("training/plan_loader")
+    (recipe,) = listings("adapters/loop/plan_loader")
     exec(recipe, scope := {"PlanLoader": dyn.PlanLoader, "ds": DATA, "policies": [dyn.TrackSamples()]})
     loader = scope["loader"]
     for idx, x, _ in loader:
