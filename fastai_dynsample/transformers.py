@@ -325,5 +325,6 @@ class SamplingTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._fit is not None and "train_samples_per_second" in logs:  # The Trainer counts whole datasets
-            logs["train_samples_per_second"] = round(self._fit.samples / logs["train_runtime"], 3)
+            seconds = logs["train_runtime"]  # Rounded, so it can be 0 if nothing was left to train
+            logs["train_samples_per_second"] = round(self._fit.samples / seconds, 3) if seconds else 0.0
         super().log(logs, start_time)

@@ -77,6 +77,14 @@ def test_the_best_epoch_is_saved_and_loaded_and_the_speed_counts_real_samples():
     assert_same_stats(stats_of(loaded), stats_of(policy))
 
 
+def test_a_finished_fit_that_resumes_in_no_time_has_a_speed_of_0(monkeypatch):
+    CLASSES.trainer(dyn.TrackSamples(), save_strategy="epoch").train()
+    timed = hf.trainer.speed_metrics
+    monkeypatch.setattr(hf.trainer, "speed_metrics", lambda *a, **kw: timed(*a, **kw) | {"train_runtime": 0.0})
+    result = CLASSES.trainer(dyn.TrackSamples()).train(resume_from_checkpoint=True)
+    assert result.metrics["train_runtime"] == result.metrics["train_samples_per_second"] == 0
+
+
 @pytest.mark.parametrize("policy", [dyn.TrackSamples, dyn.SkipEasy])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_fit_has_the_same_dropout_too(policy, workers):
@@ -245,7 +253,7 @@ def test_a_hugging_face_model_and_dataset_work_under_a_learner():
     learn = quiet(Learner(dls, Logits(CLASSES.model()), torch.nn.CrossEntropyLoss(), SGD))
     learn.fit(1, LR, cbs=[dyn.WeightSamples(weights), track := dyn.TrackSamples()])
     parameters, losses = by_hand(CLASSES, np.split(np.arange(N), range(4, N, 4)), weights)
-    torch.testing.assert_close(weights_of(learn.model), parameters, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(weights_of(learn.model).cpu(), parameters, rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(track.stats.loss, losses, rtol=2e-3)
     policies = [
         dyn.BalanceClasses("over", labels="label"),
