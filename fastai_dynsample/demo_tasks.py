@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.callback.core import TrainEvalCallback
+from fastai.callback.schedule import fit_one_cycle  # noqa: F401  Importing it gives Learner the method
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastai.torch_core import set_seed

@@ -72,6 +72,12 @@ def test_the_benchmarks_run_and_resume(monkeypatch, capsys):
     assert results == {path: path.read_text() for path in results}
 
 
+def test_the_demo_trains_with_only_its_own_imports():
+    """fastai adds methods to Learner on import, and `nbdev_test` runs many notebooks in one process."""
+    code = "from fastai_dynsample import demo; task = demo.moved_digits(640, 0, 32, 0.02)"
+    assert float(run_python("-c", f"{code}; print(task.accuracy(task.fit(0, 2)))").stdout) > 50
+
+
 def test_the_gpu_benchmark_runs_in_small_on_the_cpu():
     from benchmarks.gpu import overhead
 
