@@ -91,7 +91,7 @@ def under_the_trainer(model: str, tracks: bool, quick: bool) -> Fit:
     from fastai_dynsample.transformers import SamplingTrainer
 
     net, bs, collator, rows = task(model, quick)
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": True}
     args = hf.TrainingArguments(tempfile.gettempdir(), num_train_epochs=2, per_device_train_batch_size=bs, **quiet)
     trainer = (partial(SamplingTrainer, policies=TrackSamples()) if tracks else hf.Trainer)(net, args, collator, rows)
     trainer.remove_callback(hf.PrinterCallback)

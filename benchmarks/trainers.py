@@ -56,6 +56,7 @@ def fit(method: str, seed: int) -> Result:
             save_strategy="no",
             disable_tqdm=True,
             dataloader_pin_memory=False,
+            use_cpu=True,
             seed=seed,
         )
         trainer = make(

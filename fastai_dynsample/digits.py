@@ -74,7 +74,7 @@ def digits_learner(
     **kwargs: Any,  # For `digits_dls`
 ) -> Any:
     "A small CNN on the digits, with a `plain_log`."
-    set_seed(seed)
+    set_seed(seed, reproducible=True)  # On a GPU too
     model = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(),
         nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.BatchNorm2d(32), nn.ReLU(),

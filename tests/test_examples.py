@@ -4,36 +4,22 @@ import struct
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pytest
 import torch
+from digit_files import LABELS, PIXELS, write_folder, write_resnet
 from fastai.vision.all import Callback, ImageDataLoaders, Learner, load_learner
 from manual import listings, shown_cells
-from PIL import Image
-from sklearn.datasets import load_digits
 from support import run_ranks
-from torchvision.models import ResNet18_Weights, resnet18
 
 from fastai_dynsample import BatchByBin
-
-DIGITS = load_digits()
-PIXELS, LABELS = np.uint8(15 * DIGITS.images[:160]), np.uint8(DIGITS.target[:160])
 
 
 @pytest.fixture(autouse=True)
 def _no_download(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_HOME", write_resnet(tmp_path))
     monkeypatch.setattr("fastai.data.core.defaults.cpus", 0)  # Workers would take most of the time
-    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
-    torch.save(resnet18().state_dict(), folder / Path(ResNet18_Weights.DEFAULT.url).name)
     yield
     plt.close("all")
-
-
-def write_folder(name, count=80):
-    for i in range(count):
-        Path(name, str(LABELS[i])).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(PIXELS[i]).save(f"{name}/{LABELS[i]}/{i}.png")
 
 
 def run(*sources):
@@ -77,6 +63,7 @@ def test_the_script_that_resumes():
 
 WITHOUT_CUDA = """
 import fastai.distributed, support, torch
+fastai.torch_core.defaults.use_cuda = False
 fastai.distributed.DistributedDL._broadcast = support.broadcast_on_cpu
 torch.nn.SyncBatchNorm.convert_sync_batchnorm = lambda model: model
 """

@@ -20,7 +20,7 @@ def learner(files, tfms, blocks=(fv.CategoryBlock,), get_y=animal, **kwargs):
 
 
 def test_only_chosen_rows_change_and_masks_and_boxes_move_with_them(files):
-    normalize, seen = fv.Normalize.from_stats([0.5] * 3, [0.25] * 3, cuda=False), []
+    normalize, seen = fv.Normalize.from_stats([0.5] * 3, [0.25] * 3), []
     box_block = fv.TransformBlock(fv.TensorBBox.create, fv.PointScaler, dls_kwargs={"before_batch": pad_beside_mask})
     blocks, get_y = (fv.MaskBlock(), box_block, fv.BBoxLblBlock), [mask_of, boxes_of, box_labels]
     learn = learner(
@@ -34,7 +34,7 @@ def test_only_chosen_rows_change_and_masks_and_boxes_move_with_them(files):
         masks, boxes, _ = cb.yb
         for row in range(len(masks)):
             flipped = cb.training and cb.epoch == 1 and int(cb.learn.sample_idx[row]) % 2 == 0
-            expected = still.flip(1) if flipped else still
+            expected = (still.flip(1) if flipped else still).to(masks.device)
             assert torch.equal(masks[row], expected)
             torch.testing.assert_close(cb.x[row, 1], expected * 4.0 - 2, atol=1e-3 * flipped, rtol=0)
             assert boxes[row, 0].tolist() == pytest.approx(

@@ -52,7 +52,8 @@ def learner_fit(device, cbs, waits=(), *, data=None, make=Net, loss_func=None, b
     dls = DataLoaders(TfmdDL(data, bs, shuffle=True, num_workers=0, **loader), TfmdDL([], num_workers=0), device=device)
     learn = quiet(Learner(dls, fit.model, loss_func or CrossEntropyLossFlat(), SGD))
     note = Callback(after_batch=lambda cb: fit.note(cb.epoch, cb.learn.sample_idx))
-    learn.fit(epochs, LR, cbs=[*cbs, note])
+    is_stock = not any(isinstance(cb, dyn.SamplePolicy) for cb in cbs)
+    learn.fit(epochs, LR, cbs=cbs if is_stock else [*cbs, note])
     return fit
 
 

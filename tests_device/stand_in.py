@@ -19,14 +19,17 @@ HOST_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 READS_BACK = re.compile("_local_scalar_dense|nonzero|equal|masked_select|unique")
 TAKES_HOST_INDICES = re.compile(r"aten\.(index\.Tensor|_?index_put)")
 OUT_OF_RANGE = re.compile("out of (bounds|range in)|between 0 and 1")
+STOCK = "to_device", "_run_epoch", "training_step", "compute_loss"  # fastai's move of a batch, and the Trainer's steps
 
 
 def our_call():
-    """Where this package is in the current call, if it is. fastai's own move of a batch is as in a stock fit."""
-    frames = traceback.extract_stack()
-    ours = [frame for frame in frames if "/fastai_dynsample/" in frame.filename]
-    is_stock = any(frame.name == "to_device" for frame in frames)
-    return None if is_stock or not ours else f"{ours[-1].name}, line {ours[-1].lineno}"
+    """Where this package is in the current call, unless it has handed over to what a stock fit does too."""
+    for frame in reversed(traceback.extract_stack()):
+        if "/fastai_dynsample/" in frame.filename:
+            return f"{frame.name}, line {frame.lineno}"
+        if frame.name in STOCK:
+            break
+    return None
 
 
 @dataclass

@@ -11,7 +11,6 @@ from torch.utils.data import TensorDataset
 import fastai_dynsample as dyn
 
 pytestmark = pytest.mark.xdist_group("trainers")  # Only one worker then imports them
-STOCK = "in _train_on,", "in training_step,", "in __call__,"  # Where we call the stock loop, step and model
 
 
 @pytest.mark.parametrize("name", ["tags", "causal"])
@@ -38,7 +37,7 @@ def test_the_trainer(name, device, waits, monkeypatch):
     assert_alike(on_device, on_cpu, atol=1e-3)
     np.testing.assert_allclose(there.loss, here.loss, atol=1e-3)
     del on_device.marks[0]  # The first batch shows what the loss is
-    assert [wait for wait in on_device.late_waits if not any(place in wait for place in STOCK)] == []
+    assert on_device.late_waits == []
 
 
 def test_lightning(device, waits):

@@ -108,7 +108,7 @@ def script(run, rank, kill, policies=None, workers=0, loader=TfmdDL, world=1, fi
     with learn.distrib_ctx(sync_bn=False) if world > 1 else nullcontext():
         learn.fine_tune(3, 0.02, cbs=cbs) if fine_tune else learn.fit_one_cycle(4, 0.02, cbs=cbs)
     result = {
-        "model": {name: value.numpy() for name, value in model.state_dict().items()},
+        "model": {name: value.cpu().numpy() for name, value in model.state_dict().items()},
         "stats": stats_of(policies[0]) if policies else None,
         "values": [list(row) for row in learn.recorder.values],
         "lrs": learn.recorder.lrs,

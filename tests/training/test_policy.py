@@ -177,6 +177,6 @@ def test_an_epoch_far_longer_than_the_dataset_is_recorded_whole():
     dl = DataLoader(data, 2, sampler=RandomSampler(data, num_samples=12 * N))
     learn, track, spy = make_learner(DataLoaders(dl, make_dls().valid, device="cpu")), TrackSamples(), Spy()
     learn.fit(1, lr=0, cbs=[track, spy])
-    losses = torch.nn.functional.cross_entropy(learn.model(data.tensors[0]), data.tensors[1], reduction="none")
+    losses = torch.nn.functional.cross_entropy(learn.model.cpu()(data.tensors[0]), data.tensors[1], reduction="none")
     assert track.stats.seen.tolist() == np.bincount(spy.rows(0)).tolist() == [12] * N
     assert np.allclose(track.stats.loss, losses.detach().numpy(), atol=1e-6)
