@@ -2,7 +2,9 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from torchvision.models import resnet18
 
 from fastai_dynsample import TrackSamples, WeightSamples
 
-from .overhead import compare
+from .overhead import laps_in_lockstep, summary, two_epochs
 from .runs import Result
 from .training import gathering, quiet
 
@@ -32,19 +34,28 @@ POLICIES: dict[str, Callable[[int], list[Any]]] = {
 def overhead(policy: str, device: str, pixels: int = 224, bs: int = 64, steps: int = 50, rounds: int = 10) -> Result:
     """Two epochs of ResNet-18, in fp16 on CUDA. Its random images lie on the device, so loading hides nothing."""
 
-    def loader(n: int) -> Any:
-        data = TensorDataset(torch.randn(n, 3, pixels, pixels, device=device), torch.randint(10, (n,), device=device))
-        return gathering(TfmdDL)(data, bs, shuffle=True, num_workers=0)
+    def images(n: int) -> TensorDataset:
+        return TensorDataset(torch.randn(n, 3, pixels, pixels, device=device), torch.randint(10, (n,), device=device))
 
-    dls = DataLoaders(loader(steps * bs), loader(max(steps // 5, 1) * bs), device=device)
-    half = [MixedPrecision()] if device == "cuda" else []
-    learn = quiet(Learner(dls, resnet18(num_classes=10), CrossEntropyLossFlat(), cbs=half))
+    def learner() -> Any:
+        dls = DataLoaders(*(gathering(TfmdDL)(part, bs, shuffle=True, num_workers=0) for part in data), device=device)
+        half = [MixedPrecision()] if device == "cuda" else []
+        return quiet(Learner(dls, resnet18(num_classes=10), CrossEntropyLossFlat(), cbs=half))
 
-    def fit(policy: str) -> None:
-        learn.fit_one_cycle(2, cbs=POLICIES[policy](steps * bs))
-        torch.get_device_module(device).synchronize()
+    def clock() -> float:
+        torch.get_device_module(device).synchronize()  # fastai's Recorder waits at each batch too
+        return time.perf_counter()
 
-    return compare(partial(fit, "control: no policy"), partial(fit, policy), rounds)
+    data = images(steps * bs), images(max(steps // 5, 1) * bs)
+    learners, whole, first = [learner(), learner()], np.zeros((rounds + 1, 2)), np.zeros((rounds + 1, 2))
+    with ThreadPoolExecutor(2) as pool:  # One for all rounds, since a new thread must choose its cuDNN kernels again
+        for i in range(rounds + 1):
+            order = 1 if i % 2 else -1  # The two sides swap Learners and turns
+            sides = zip(learners, [[], POLICIES[policy](steps * bs)][::order])
+            laps = laps_in_lockstep([partial(two_epochs, *side) for side in sides], clock, pool)[::order]
+            whole[i], first[i] = [sum(side) for side in laps], [side[0] for side in laps]
+    set_up = np.median(first[1:, 1] - first[1:, 0])  # Our extra seconds until the end of the first batch
+    return {**summary(whole), "set_up": set_up, "ratio_after_it": summary(whole - first)["ratio"]}
 
 
 def main() -> None:

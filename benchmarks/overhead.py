@@ -44,27 +44,37 @@ def summary(times: Any) -> Result:
 Fit = Callable[[Callable[[], None]], object]  # Trains, and calls its argument after each batch
 
 
-def in_lockstep(fits: list[Fit]) -> list[float]:
-    """The CPU seconds of two fits that take turns at each batch, so that the machine's drift hits both."""
+def laps_in_lockstep(fits: list[Fit], clock: Callable[[], float], pool: ThreadPoolExecutor) -> list[list[float]]:
+    """The seconds of each turn of two fits that take turns at each batch, so that the machine's drift hits both."""
     turns = Semaphore(1), Semaphore(0)
 
-    def seconds(side: int) -> float:
+    def laps(side: int) -> list[float]:
         mine, theirs = turns[side], turns[1 - side]
+        found: list[float] = []
+        start = 0.0
 
         def give_way() -> None:
+            nonlocal start
+            found.append(clock() - start)
             theirs.release()
             mine.acquire()
+            start = clock()
 
         mine.acquire()
         try:
-            start = time.thread_time()
+            start = clock()
             fits[side](give_way)
-            return time.thread_time() - start
+            return [*found, clock() - start]
         finally:
             theirs.release(10**6)  # It never waits again
 
+    return list(pool.map(laps, (0, 1)))
+
+
+def in_lockstep(fits: list[Fit]) -> list[float]:
+    """The CPU seconds of each of the two."""
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(seconds, (0, 1)))
+        return [sum(laps) for laps in laps_in_lockstep(fits, time.thread_time, pool)]
 
 
 def two_epochs(learn: Any, cbs: list[Callback], give_way: Callable[[], None]) -> None:

@@ -82,7 +82,7 @@ def test_the_gpu_benchmark_runs_in_small_on_the_cpu():
     from benchmarks.gpu import overhead
 
     result = overhead("TrackSamples, WeightSamples", "cpu", pixels=16, bs=2, steps=2, rounds=1)
-    assert result["ratio"] == pytest.approx(result["ours"] / result["stock"])
+    assert result["ratio"] == pytest.approx(result["ours"] / result["stock"]) and result["set_up"] < result["ours"]
 
 
 def test_what_is_imported_is_declared():
