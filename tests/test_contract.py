@@ -170,7 +170,9 @@ def test_an_export_holds_no_per_sample_data(make, tmp_path):
         learn.export("with.pkl")
         assert policies[0].stats.epochs == 1
         item = learn.dls.valid_ds.items[0]
-        torch.testing.assert_close(load_learner("with.pkl").predict(item)[2], learn.predict(item)[2])
+        expected = learn.predict(item)[2]
+        assert torch.equal(load_learner("with.pkl", cpu=False).predict(item)[2], expected)
+        torch.testing.assert_close(load_learner("with.pkl").predict(item)[2], expected)  # On the CPU, after any device
         learn.remove_cbs(policies).export("without.pkl")
         return (tmp_path / "with.pkl").stat().st_size - (tmp_path / "without.pkl").stat().st_size
 
