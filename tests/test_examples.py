@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from digit_files import LABELS, PIXELS, write_folder, write_resnet
+from digit_files import LABELS, PIXELS, write_folder, write_resnet, write_script_for_ranks
 from fastai.vision.all import Callback, ImageDataLoaders, Learner, load_learner
 from manual import listings, shown_cells
 from support import run_ranks
@@ -64,13 +64,12 @@ def test_the_script_that_resumes():
 WITHOUT_CUDA = """
 import fastai.distributed, support, torch
 fastai.torch_core.defaults.use_cuda = False
+fastai.torch_core.defaults.cpus = 0  # No workers: an early Python 3.11 can hang in a fork beside gloo's threads
 fastai.distributed.DistributedDL._broadcast = support.broadcast_on_cpu
 torch.nn.SyncBatchNorm.convert_sync_batchnorm = lambda model: model
 """
 
 
 def test_the_script_for_several_processes():
-    write_folder("images", 160)
-    report = "\nprint('trained', learn.recorder.values[-1][0] > 0, len(learn.recorder.losses), end='.')"
-    Path("train.py").write_text(WITHOUT_CUDA + listings("howto/several_devices")[0] + report)
+    write_script_for_ranks(WITHOUT_CUDA)
     assert run_ranks(2, "train.py", forked=True).stdout.count("trained True 2.") == 2  # One process takes 4 steps

@@ -1,15 +1,12 @@
 """What only CUDA can show: half precision, its generator, cuDNN, pinned memory and NCCL. Run with `--real-device`."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from device_fits import assert_alike, learner_fit, loop_fit
-from digit_files import write_folder, write_resnet
+from digit_files import write_resnet, write_script_for_ranks
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
-from manual import listings
 from support import POLICIES, ROOT, Net, assert_same_stats, run_ranks, stats_of
 from torch import nn
 
@@ -121,8 +118,6 @@ torch.distributed.init_process_group("gloo")
 
 def test_the_manuals_script_for_several_gpus_runs_as_printed(tmp_path):
     """fastai's `distrib_ctx` needs two ranks, and NCCL a GPU for each."""
-    write_folder("images", 160)
-    report = "\nprint('trained', learn.recorder.values[-1][0] > 0, len(learn.recorder.losses), end='.')"
-    Path("train.py").write_text(SHARING_ONE_GPU * (RANKS == 1) + listings("howto/several_devices")[0] + report)
+    write_script_for_ranks(SHARING_ONE_GPU if RANKS == 1 else "")
     done = run_ranks(2, "train.py", env={**NCCL, "GLOO_SOCKET_IFNAME": "lo", "TORCH_HOME": write_resnet(tmp_path)})
     assert done.stdout.count("trained True 2.") == 2  # One process takes 4 steps
