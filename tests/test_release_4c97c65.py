@@ -52,12 +52,20 @@ def test_policies_pickled_before_and_after_a_fit():
 def test_pickled_samplers(run):
     between, within = (pickled("samplers")[run, steps] for steps in (0, SAVED_STEPS))
     want = EXPECTED[f"loader {run}"]
-    assert run_epoch(between)[SAVED_STEPS:] == want["batches"]
-    assert_whole(between, want)
+    seen, batches = between.stats.seen.copy(), run_epoch(between)  # It plans this epoch by today's rule
+    assert np.array_equal(between.stats.seen - seen, np.bincount(sum(batches, []), minlength=release.N))
+    assert between.epoch == SAVED_AFTER + 1 and np.array_equal(seen, within.stats.seen)
     resumed = stored.loop_for(dyn.PlanSampler, policies_for(run))
     resumed.load_state_dict(within.state_dict())
     assert run_epoch(resumed) == want["batches"]
     assert run_epoch(within) and within.stats.epochs == SAVED_AFTER + 2
+
+
+def test_an_automatic_budget_goes_on_skipping():
+    (auto,) = pickled("policies")["auto"]
+    assert "_foresight" not in vars(auto)
+    assert sum(map(len, run_epoch(stored.loop_for(dyn.PlanSampler, [auto])))) < 0.9 * release.N
+    assert auto.stats.by_epoch().variance.notna().tolist() == [False] * SAVED_AFTER + [True]
 
 
 def test_an_exported_learner():

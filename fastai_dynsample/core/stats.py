@@ -103,7 +103,7 @@ STORED_BLANKS = BLANKS | _DOUBT_BLANKS
 DOUBTED_TASKS = ("tags", "values", "positions")
 _NOT_IN_THE_TABLE = ("scored", "recent_margin", "label", "rival")
 
-_PICKLED = ("arrays", "history", "task", "unscored", "levels", "is_predicted")  # Of a `Store`
+_PICKLED = ("arrays", "history", "reports", "task", "unscored", "levels", "is_predicted")  # Of a `Store`
 
 
 @dataclass(eq=False)
@@ -113,6 +113,7 @@ class Store:
     n: int
     arrays: dict[str, Array] = field(default_factory=dict)  # The fields that have been written
     history: list[tuple[int, dict[str, int]]] = field(default_factory=list)  # Each epoch's visits, and each class's
+    reports: list[tuple[int, str, float]] = field(default_factory=list)  # An epoch, a name and a policy's figure
     dataset: Described | None = None
     watching: bool = False
     wanted: set[str] = field(default_factory=set)  # The fields that hooks have read
@@ -237,6 +238,13 @@ class SampleStats:
         names = [name for name in BLANKS if name not in _NOT_IN_THE_TABLE] if store.classified else EVERY_TASKS_FIELDS
         fields = {name: store.read(name).copy() for name in names}
         return pd.DataFrame({**store.identity(), **fields}, index=pd.RangeIndex(self.n, name="idx"))
+
+    def by_epoch(self) -> pd.DataFrame:
+        "A row for each epoch of all fits: how many `samples` trained, and what policies reported, such as `variance`."
+        columns: dict[str, dict[int, float]] = {"samples": dict(enumerate(total for total, _ in self._store.history))}
+        for epoch, name, value in self._store.reports:
+            columns.setdefault(name, {})[epoch] = value
+        return pd.DataFrame(columns, index=pd.RangeIndex(len(self._store.history), name="epoch"))
 
 # %% ../../nbs/core/stats.ipynb #b7f21933
 def record_visits(stats: SampleStats, visits: Visits) -> None:

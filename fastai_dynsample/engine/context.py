@@ -242,6 +242,14 @@ class Context:
             raise ValueError("`ctx.visits` is known only in `update_state`, when the epoch has trained.")
         return replace(self._draft.visits, measured=self._draft.measured.get(id(self._policy)))
 
+    def report(self, name: str, value: float) -> None:
+        if self._draft.visits is None:
+            raise ValueError("Call `ctx.report` in `update_state`, when the epoch has trained.")
+        if not isinstance(name, str) or name == "samples":
+            raise ValueError(f"`ctx.report` needs a text other than 'samples' as the column's name, got {name!r}.")
+        store = store_of(self.stats)
+        store.reports.append((len(store.history) - 1, name, float(value)))
+
 
 def _read_only(array: Array) -> Array:
     return np.broadcast_to(array, array.shape)

@@ -82,6 +82,7 @@ def pack_state(
         "fields": list(store.arrays),
         "task": store.task,
         "history": store.history,
+        "reports": store.reports,
         "levels": store.levels,
         "policies": [_entry(policy, state, place, arrays) for place, (policy, state) in enumerate(pairs)],
         **{name: getattr(shared, name) for name in _COMMON},
@@ -94,6 +95,7 @@ def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SharedSta
     stats = SampleStats(identity.n)
     stats.epochs, store = header["epochs"], store_of(stats)
     store.history = [(total, dict(counts)) for total, counts in header["history"]]
+    store.reports = [(epoch, name, value) for epoch, name, value in header["reports"]]
     store.task, store.levels = header["task"], header["levels"]
     for name in header["fields"]:
         store.arrays[name] = arrays[f"stats/{name}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)

@@ -183,7 +183,8 @@ def all_or_nothing(shared: SharedState, policies: Sequence[Policy]) -> Iterator[
     "If what runs meanwhile fails or is interrupted, put the stats and the policies' state back as they were."
     snapshot, store = Snapshot(policies, lambda _, value: not is_numeric(value)), store_of(shared.stats)
     attributes: list[Any] = [(owner, dict(vars(owner))) for owner in (shared, shared.stats)]
-    attributes.append((store, {name: copy.copy(vars(store)[name]) for name in ("arrays", "history", "levels", "task")}))
+    changing = "arrays", "history", "reports", "levels", "task"
+    attributes.append((store, {name: copy.copy(vars(store)[name]) for name in changing}))
     values = [value for state in (store.arrays, *snapshot.states) for value in state.values()]
     try:
         with _backed_up(values):

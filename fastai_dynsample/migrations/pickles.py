@@ -16,6 +16,7 @@ from fastai_dynsample.core.versions import upgrades
 from fastai_dynsample.measure.ledger import Columns, join_columns
 from fastai_dynsample.migrations.old_paths import Leftover
 from fastai_dynsample.migrations.sampling_state import FIELD_OF_KEY, missing_trust
+from fastai_dynsample.migrations.skip_easy import with_curve
 
 # %% ../../nbs/migrations/pickles.ipynb #02bc9d06
 def _picked(attributes: Mapping[str, Any], *names: str) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def _policy(state: dict[str, Any]) -> dict[str, Any]:
     )
     record = _picked(old, "met", "state_names", "derived_names", "first_checksums", "settings", "lost")
     record["shared"] = old["shared"] and _shared(old["shared"])
-    attributes = _without(state, "_shared", "_lost", "_edits", "_judges")
+    attributes = with_curve(_without(state, "_shared", "_lost", "_edits", "_judges"))
     if "_judges" in state:
         attributes["uses_outputs"] = state["_judges"]
     if old["shared"] is not None:

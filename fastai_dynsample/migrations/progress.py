@@ -19,6 +19,7 @@ from fastai_dynsample.engine.batching import in_batches
 from fastai_dynsample.engine.context import Draft
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.measure.ledger import join_columns
+from fastai_dynsample.migrations.skip_easy import rule_of_4c97c65
 from fastai_dynsample.tensors.packing import checksum
 
 # %% ../../nbs/migrations/progress.ipynb #0d6998fb
@@ -59,7 +60,8 @@ def _after(reached: Array, steps: int, rest: Plan) -> Plan:
 
 @upgrades("progress")
 def _progress(old: dict[str, Any], run: Run, what: str) -> dict[str, Any]:
-    draft, ledgers = run.planned().draft, old["ledgers"]
+    with rule_of_4c97c65(run.policies):
+        draft, ledgers = run.planned().draft, old["ledgers"]
     plan = draft.plan
     if plan is not None and _checksum_in_format_2(draft) != old["checksum"]:
         knows_reached = len(ledgers) == old["world"] and all(ledgers.values())

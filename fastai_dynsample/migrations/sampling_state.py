@@ -13,6 +13,7 @@ import numpy as np
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.versions import upgrades
+from fastai_dynsample.migrations.skip_easy import with_curve
 from fastai_dynsample.tensors.packing import pack, unpack
 
 # %% ../../nbs/migrations/sampling_state.ipynb #2ac252e1
@@ -30,15 +31,17 @@ def missing_trust(state: Mapping[str, Any], n: int) -> dict[str, Array]:
 
 def _entry(entry: dict[str, Any], place: int, n: int, arrays: dict[str, Array]) -> dict[str, Any]:
     state = entry["values"] | {name: arrays[f"{place}/{name}"] for name in entry["arrays"]}
-    added = missing_trust(state, n)
+    state = with_curve(state | missing_trust(state, n))
+    added = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
     arrays.update({f"{place}/{name}": array for name, array in added.items()})
-    return {"packed": {}, **entry, "arrays": entry["arrays"] | dict.fromkeys(added, "array")}
+    values = {name: value for name, value in state.items() if name not in added}
+    return {"packed": {}, **entry, "values": values, "arrays": dict.fromkeys(added, "array") | entry["arrays"]}
 
 
 @upgrades("sampling state")
 def _sampling_state(old: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
     "It changes the `arrays` to match."
-    header = {"task": "classes", "levels": {}, "epochs_jumped": 0, **old}
+    header = {"task": "classes", "levels": {}, "reports": [], "epochs_jumped": 0, **old}
     header["data"] = {"n": old["n"], "fingerprint": old["fingerprint"], **old.get("data", {})}
     header["policies"] = [_entry(entry, place, old["n"], arrays) for place, entry in enumerate(old["policies"])]
     header["fields"] = [FIELD_OF_KEY.get(key, key) for key in old["fields"]]

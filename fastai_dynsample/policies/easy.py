@@ -13,7 +13,16 @@ from typing import Literal
 import numpy as np
 
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
-from fastai_dynsample.core.budget import enough_share, foresight, gradient_sizes, relative_losses
+from fastai_dynsample.core.budget import (
+    MOST,
+    calibration,
+    cross_entropy_squares,
+    enough_share,
+    gradient_sizes,
+    relative_losses,
+    some,
+    variance_ratio,
+)
 from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, number
 from fastai_dynsample.core.draws import as_trusted, class_sums, draw_by_claim, fill, per_row
 from fastai_dynsample.core.extremes import tamed
@@ -23,14 +32,20 @@ from fastai_dynsample.engine.answers import Quotas
 from fastai_dynsample.engine.context import Context
 
 # %% ../../nbs/policies/easy.ipynb #97fd126b
-_MEMORY = 0.25  # The weight of a sample's earlier losses in its smoothed loss
-_FLOOR = 1 / 6  # The share of the budget that is spread evenly
-_MOST_VISITS = 3  # In an epoch
-_CORRECTION, _MOST_WEIGHT = 0.75, 5  # Loss weights are the rate to the minus this power, up to this
 _LONGEST_WAIT = 8  # In epochs, at a budget of 1
 _NEARLY_DUE, _DUE_CLAIM = 0.75, 3  # From this share of that wait on, a sample claims more than any credit can
-_AUTO_MEMORY = 0.4  # As `_MEMORY`, under 'auto'
-_WORTHWHILE = 0.97  # 'auto' leaves an epoch alone if it needs more than this share
+
+# For a fixed budget
+_MEMORY, _MOST_VISITS = 0.25, 3  # The weight of a sample's earlier losses in its smoothed loss; its visits in an epoch
+_FLOOR = 1 / 6  # The share of the budget that is spread evenly
+_CORRECTION, _MOST_WEIGHT = 0.75, 5  # Loss weights are the rate to the minus this power, up to this
+_FLAT = 1.5  # Unless the highest losses foretell so many times the squared gradient of the lowest, it draws evenly
+
+# For 'auto'
+_AUTO_MEMORY, _AUTO_MOST_VISITS = 0.6, 2
+_CAUTION = 0.75  # The power of the share that has a full epoch's noise. At 0.5, Adam would also move as far
+_WORTHWHILE, _ALIKE = 0.95, 0.97  # It starts to skip once it needs less than the first share, and stops past the second
+_LEAST_MISS, _MOST_MISS = 0.8, 3  # The limits of the factor by which measured noise corrects the expected
 
 
 @dataclass(eq=False)
@@ -41,8 +56,9 @@ class _Budget:
     share: float = 1.0
     skipped_per_visit: float = 0.0
     need: Array | None = None  # From sizing the epoch until drawing it
-    owed: Array | None = None  # Each sample's credit and rate together, if it drew the epoch
-    weights: Array | None = None  # Those that it gave under 'auto'
+    is_left_alone: bool = False  # By 'auto'
+    credit: Array | None = None  # These are set if it drew the epoch. Each sample's credit and rate together
+    weights: Array | None = None
 
     @classmethod
     def of(cls, ctx: Context) -> "_Budget":
@@ -78,13 +94,37 @@ def _by_class(quotas: Quotas | None, ctx: Context) -> tuple[Array, Array | None,
     return quotas.counts, quotas.classes.codes, pick(quotas.classes.codes, ctx.pool)
 
 
-def _others_weights(idx: Array, own: Array | None, ctx: Context) -> Array | None:
+def _own_weights(idx: Array, ctx: Context) -> Array:
+    weights = _Budget.of(ctx).weights
+    return np.ones(len(idx), np.float32) if weights is None else np.asarray(weights[idx])
+
+
+def _others_weights(idx: Array, ctx: Context) -> Array | None:
     "The loss weights that other policies gave the visits `idx`, apart from their trust."
     if ctx.weights is None:
         return None
-    ours = np.float32(1) if own is None else own
+    ours = _own_weights(idx, ctx)
     known = ours if ctx.trust is None else ours * ctx.trust[idx]
     return np.asarray(np.divide(ctx.weights[idx], known, out=np.ones(len(idx), np.float32), where=known > 0))
+
+
+def _relative(values: Array, idx: Array, ctx: Context, most: float = MOST) -> Array:
+    "The `values` of the visits `idx`, over the dataset's mean."
+    return relative_losses(values, _own_weights(idx, ctx), ctx.shuffle, _others_weights(idx, ctx), most)
+
+
+def _steepness(losses: Array, ctx: Context) -> Array:
+    "For a smooth loss, a squared gradient is at most a constant times this. For a squared error it is just that."
+    return np.asarray(np.minimum(tamed(losses), np.float32(ctx.loss.steepest_from)))
+
+
+def _squared_gradients(ctx: Context, rows: Array) -> Array:
+    "Of these of the epoch's visits, over the dataset's mean."
+    visits = ctx.visits
+    assert visits.loss is not None
+    idx, losses = visits.idx[rows], visits.loss[rows]
+    exact = None if visits.scores is None else cross_entropy_squares(losses, *visits.scores[:2, rows])
+    return _relative(_steepness(losses, ctx), idx, ctx) if exact is None else _relative(exact, idx, ctx, MOST**2)
 
 
 def _correction(rate: Array, drawn: Array, classes: Array | None, counts: Array, in_full: bool) -> Array:
@@ -102,8 +142,10 @@ class SkipEasy(SamplePolicy):
     "Trains on a share of the samples in each epoch, favouring those not yet learned."
 
     uses_losses, plans_are_pure = True, True
-    state_attrs = "_smooth", "_credit", "_foresight", "_trained", "_skipped"
-    _foresight = 1.0  # How far a sample's losses foretell its next
+    state_attrs = "_smooth", "_credit", "_curve", "_miss", "_is_skipping", "_trained", "_skipped"
+    _curve: Array | None = None  # From a smoothed loss to the squared gradient that has followed it
+    _miss = 1.0  # The noise that was measured, over the noise that the curve foretold
+    _is_skipping = False  # Did it draw the last epoch?
     _trained = _skipped = 0.0  # Visits, over all epochs
 
     def __init__(
@@ -130,22 +172,37 @@ class SkipEasy(SamplePolicy):
 
     def init_state(self, ctx: Context) -> None:
         self._smooth, self._credit = np.full(ctx.n, np.nan, np.float32), np.zeros(ctx.n, np.float32)
-        self._foresight, self._trained, self._skipped = 1.0, 0.0, 0.0
+        self._curve, self._miss, self._is_skipping, self._trained, self._skipped = None, 1.0, False, 0.0, 0.0
+
+    def _most_visits(self) -> int:
+        return _AUTO_MOST_VISITS if self.budget == "auto" else _MOST_VISITS
+
+    def _own_needs(self, smooth: Array) -> Array:
+        if self.budget == "auto":
+            return np.ones(len(smooth), np.float32) if self._curve is None else gradient_sizes(smooth, self._curve)
+        is_blind = self._curve is not None and self._curve[1, -1] < _FLAT * self._curve[1, 0]
+        return np.ones(len(smooth), np.float32) if is_blind and not np.isnan(smooth).any() else _need(smooth)
 
     def _needs(self, ctx: Context) -> Array:
         "What the rates of the pool are in proportion to."
-        smooth = pick(as_trusted(self._smooth, ctx.trust), ctx.pool)
-        need = gradient_sizes(smooth, self._foresight) if self.budget == "auto" else _need(smooth)
+        need = self._own_needs(pick(as_trusted(self._smooth, ctx.trust), ctx.pool))
         if ctx.whole_groups is None:
             return need
         # One rate for a group, so that the weights undo the rate at which it trains.
         return group_means(need, pick(ctx.whole_groups.codes, ctx.pool))
 
+    def _share_for(self, enough: float) -> float | None:
+        "The share for 'auto', if `enough` is expected to have a full epoch's noise. None leaves the epoch alone."
+        share = float(min(enough * self._miss, 1) ** _CAUTION)
+        # BatchNorm has learned the chosen samples' statistics, so it goes back to full epochs only by degrees.
+        return share if (enough < _ALIKE if self._is_skipping else share < _WORTHWHILE) else None
+
     def _auto_share(self, ctx: Context) -> float:
         counts, _, codes = _by_class(ctx.natural_quotas or Quotas(None, np.ones(1)), ctx)
-        need = _Budget.of(ctx).need = self._needs(ctx)
-        share = enough_share(need, codes, counts)
-        return share if share < _WORTHWHILE else 1.0
+        budget, need = _Budget.of(ctx), self._needs(ctx)
+        share = self._share_for(enough_share(need, codes, counts))
+        budget.need, budget.is_left_alone = (None, True) if share is None else (need, False)
+        return share or 1.0
 
     def resize_epoch(self, size: int, ctx: Context) -> int:
         "This epoch's share of the budget. Rounding errors do not add up over the fit."
@@ -167,7 +224,7 @@ class SkipEasy(SamplePolicy):
         left = np.array([len(ctx.pool)]) if codes is None else np.bincount(codes, minlength=len(counts))
         mean, most_visits = counts / np.maximum(left, 1), ctx.quotas.most_visits
         usual = mean * max(1, budget.full / max(counts.sum(), 1))
-        caps = np.minimum(_MOST_VISITS * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
+        caps = np.minimum(self._most_visits() * np.maximum(usual, 1), np.inf if most_visits is None else most_visits)
         floor = np.minimum(usual * (0 if self.budget == "auto" else self.budget) * _FLOOR, mean)
         need, budget.need = self._needs(ctx) if budget.need is None else budget.need, None
         rate = fill(need, counts - floor * left, codes, caps - floor)
@@ -176,14 +233,13 @@ class SkipEasy(SamplePolicy):
 
     def draw_samples(self, ctx: Context) -> tuple[Array, Array] | None:
         is_auto, budget = self.budget == "auto", _Budget.of(ctx)
-        if is_auto and budget.share == 1:
-            budget.need = None
+        if budget.is_left_alone:
             return None
         pool, (counts, classes, codes) = ctx.pool, _by_class(ctx.quotas, ctx)
         rate, usual = self._rates(counts, codes, ctx)
         # Equal credits would keep samples of equal loss in step, all skipping the same epochs.
         credit = self._credit if self._credit.any() else ctx.rng.random(ctx.n, np.float32) - np.float32(0.5)
-        owed = budget.owed = credit + _scattered(rate, pool, ctx.n, 0)
+        owed = budget.credit = credit + _scattered(rate, pool, ctx.n, 0)
         claim = pick(owed, pool) - np.floor(rate)
         # Whoever nears the longest wait goes first, the longest waiting foremost.
         limit = math.ceil(_LONGEST_WAIT / budget.share) / np.clip(usual, 1e-9, 1)
@@ -192,45 +248,55 @@ class SkipEasy(SamplePolicy):
         late = np.flatnonzero(waited >= _NEARLY_DUE)
         claim[late] = _DUE_CLAIM * waited[late]
         drawn = draw_by_claim(rate, claim, pool, codes, counts, ctx.rng)
-        weights = _correction(_scattered(rate, pool, ctx.n, 1), drawn, classes, counts, in_full=is_auto)
-        if is_auto:
-            budget.weights = weights
-        return drawn, weights
+        budget.weights = _correction(_scattered(rate, pool, ctx.n, 1), drawn, classes, counts, in_full=is_auto)
+        return drawn, budget.weights
 
     def loss_weight(self, ctx: Context) -> Array | None:
         "Having this hook tells a loop, from its first epoch, that there will be weights."
         return ctx.draw_weights
 
-    def _smooth_in(self, idx: Array, losses: Array, memory: float) -> Array:
-        "Add these to the smoothed losses, and give what those were."
+    def _smooth_in(self, idx: Array, losses: Array, memory: float) -> None:
         before: Array = self._smooth[idx]
         self._smooth[idx] = np.where(np.isnan(before), losses, memory * before + (1 - memory) * losses)
-        return before
 
-    def _learn_relative(self, ctx: Context) -> None:
-        visits, own = ctx.visits, _Budget.of(ctx).weights
+    def _check(self, ctx: Context, rows: Array) -> None:
+        "Set what the smoothed losses foretold against what these of the epoch's visits measured."
+        budget, idx = _Budget.of(ctx), ctx.visits.idx[rows]
+        weights, squares = _own_weights(idx, ctx), _squared_gradients(ctx, rows)
+        is_drawn = budget.weights is not None
+        variance = variance_ratio(squares, weights, 1 / (1 + budget.skipped_per_visit) if is_drawn else 1)
+        if ctx.acts_in(ctx.epoch):
+            ctx.report("variance", variance)
+        curve = calibration(self._smooth[idx], squares, weights)
+        self._curve = self._curve if curve is None else curve
+        if self.budget == "auto":
+            meant = budget.share ** (1 / _CAUTION - 1)
+            miss = self._miss * (variance / meant) ** 0.5 if is_drawn else self._miss**0.5
+            self._miss = min(max(miss, _LEAST_MISS), _MOST_MISS)
+
+    def _learn(self, ctx: Context) -> None:
+        visits = ctx.visits
+        if visits.rescaled and self.budget != "auto":
+            self._smooth[:] = np.nan
         finite = np.isfinite(np.nan if visits.loss is None else visits.loss)
-        if visits.loss is not None and finite.any():
+        if visits.loss is None or not finite.any():
+            return
+        self._check(ctx, some(np.flatnonzero(finite)).copy())
+        if self.budget == "auto":
             idx = visits.idx[finite]
-            own = None if own is None else own[idx]
-            losses = np.minimum(tamed(visits.loss[finite]), np.float32(ctx.loss.steepest_from))
-            losses = relative_losses(losses, own, ctx.shuffle, _others_weights(idx, own, ctx))
-            found = foresight(self._smooth_in(idx, losses, _AUTO_MEMORY), losses)
-            self._foresight = self._foresight if found is None else found
+            self._smooth_in(idx, _relative(_steepness(visits.loss[finite], ctx), idx, ctx), _AUTO_MEMORY)
+        else:
+            measured = visits.with_loss(ctx.n)
+            self._smooth_in(measured, tamed(ctx.stats.loss[measured]), _MEMORY)
 
     def update_state(self, ctx: Context) -> None:
-        if self.budget == "auto":
-            self._learn_relative(ctx)
-        else:
-            measured = ctx.visits.with_loss(ctx.n)
-            if ctx.visits.rescaled:
-                self._smooth[:] = np.nan
-            self._smooth_in(measured, tamed(ctx.stats.loss[measured]), _MEMORY)
+        self._learn(ctx)
         budget, trained = _Budget.of(ctx), len(ctx.visits.idx)
         self._trained += trained
-        if budget.owed is not None:
+        self._is_skipping = budget.credit is not None
+        if budget.credit is not None:
             self._skipped += trained * budget.skipped_per_visit
-            self._credit, budget.owed = budget.owed, None
+            self._credit, budget.credit = budget.credit, None
             np.subtract.at(self._credit, ctx.drawn, np.float32(1))
             np.clip(self._credit, -1, 1, out=self._credit)
 

@@ -3,11 +3,12 @@ import pandas as pd
 import pytest
 import torch
 from adapters import DATA, new_model, take_step
-from fastai.callback.all import CSVLogger, ProgressCallback
+from fastai.callback.all import Callback, CSVLogger, ProgressCallback
 from fastai.losses import L1LossFlat, MSELossFlat
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Spy, assert_whole, make_dls, make_learner
+from sklearn.isotonic import IsotonicRegression
+from support import Spy, assert_whole, make_dls, make_learner, quiet
 from torch import nn
 
 from fastai_dynsample import (
@@ -26,6 +27,8 @@ from fastai_dynsample import (
     load_sampling,
     save_sampling,
 )
+from fastai_dynsample.core.budget import calibration, cross_entropy_squares
+from fastai_dynsample.digits import digits_learner
 
 N = 2000
 LOSSES = np.random.default_rng(0).exponential(size=N) ** 2
@@ -58,12 +61,14 @@ def noise(rows, weights, losses):
 
 
 @settings(max_examples=12)
-@given(st.floats(0.7, 3), st.integers(0, 99), st.booleans())
+@given(st.floats(0.8, 3), st.integers(0, 99), st.booleans())
 def test_a_short_epoch_has_the_mean_and_the_noise_of_a_full_one(power, seed, drop_last):
     losses = np.random.default_rng(seed).exponential(size=N) ** power
-    full, *short = simulate(fixed(losses), 6, drop_last=drop_last)
-    assert sorted(full[0]) == list(range(N)) and (full[1] == 1).all() and max(sizes(short)) < 0.92 * N
-    assert 0.7 < np.mean([noise(*epoch, losses) for epoch in short]) / noise(*full, losses) < 1.05
+    _, full, *short = simulate(fixed(losses), 7, auto=(auto := SkipEasy("auto")), drop_last=drop_last)
+    assert sorted(full[0]) == list(range(N)) and (full[1] == 1).all() and max(sizes(short)) < 0.95 * N
+    had = [noise(*epoch, losses) / noise(*full, losses) for epoch in short]
+    assert 0.6 < min(had) and max(had) < 1
+    np.testing.assert_allclose(auto.stats.by_epoch().variance, [1, 1, *had], rtol=0.1)
     for values in losses, losses < np.median(losses):
         assert np.mean([np.mean(w * values[rows]) for rows, w in short]) == pytest.approx(values.mean(), rel=0.04)
 
@@ -71,8 +76,9 @@ def test_a_short_epoch_has_the_mean_and_the_noise_of_a_full_one(power, seed, dro
 def test_the_more_is_learned_the_more_it_skips():
     for hard in 10, 7, 4, 1:
         losses = 1.0 * (np.arange(N) % 10 < hard)
-        q = np.sqrt(losses / losses.mean() + 0.01)
-        assert sizes(simulate(fixed(losses)))[-1] / N == pytest.approx(q.mean() ** 2 / np.mean(q**2), rel=0.02)
+        q = np.sqrt(losses / losses.mean() + 0.15)
+        want = (q.mean() ** 2 / np.mean(q**2)) ** 0.75
+        assert sizes(simulate(fixed(losses), 3))[-1] / N == pytest.approx(want, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +97,91 @@ def test_where_nothing_can_be_skipped_each_sample_trains_once(losses):
     assert auto.share_saved == 0
 
 
-def test_losses_that_foretell_nothing_skip_nothing_once_that_shows():
+@pytest.mark.parametrize("seed", range(4))
+def test_losses_that_foretell_nothing_skip_nothing(seed):
+    rng = np.random.default_rng(seed)
+    assert sizes(simulate(lambda epoch, step, idx: rng.exponential(size=len(idx)) ** 2, 6)) == [N] * 6
+
+
+def test_a_fixed_budget_draws_evenly_if_losses_foretell_nothing():
+    rng, half = np.random.default_rng(0), SkipEasy(0.5)
+    simulate(lambda epoch, step, idx: rng.exponential(size=len(idx)), 10, auto=half, n_epoch=10)
+    variance = half.stats.by_epoch().variance
+    assert variance[:4].max() > 2.05 and np.median(variance[4:]) == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("chance", [0.5, 1, 1.5])
+def test_the_part_of_a_loss_that_is_chance_is_no_ground_for_skipping(chance):
     rng = np.random.default_rng(0)
-    assert sizes(simulate(lambda epoch, step, idx: rng.exponential(size=len(idx)) ** 2, 6))[2:] == [N] * 4
+    _, full, *short = simulate(lambda epoch, step, idx: LOSSES[idx] * rng.lognormal(0, chance, len(idx)), 7)
+    assert max(noise(*epoch, LOSSES) for epoch in short) < noise(*full, LOSSES) and sizes(short)[-1] < 0.85 * N
+
+
+def test_an_epoch_that_was_noisier_than_foretold_makes_the_next_longer():
+    def drifting(epoch, step, idx):  # The hard samples change at every second epoch
+        return np.roll(LOSSES, epoch // 2)[idx]
+
+    epochs = sizes(simulate(drifting, 4, auto=(auto := SkipEasy("auto"))))
+    assert auto.stats.by_epoch().variance[2] > 1.5 and epochs[2] < 0.8 * N and epochs[3] == N
+
+
+def test_once_it_skips_it_does_not_jump_back_to_full_epochs():
+    def evening_out(epoch, step, idx):
+        return LOSSES[idx] + 0.5 * max(epoch - 2, 0) ** 2
+
+    shares = np.array(sizes(simulate(evening_out, 12))) / N
+    assert shares[2] < 0.8 and shares[-1] == 1 and shares[shares < 1].max() > 0.95
+
+
+class TrueVariance(Callback):
+    """From the gradient that autograd gives at the logits."""
+
+    order, run_valid = 70, False
+
+    def before_fit(self):
+        self.epochs = []
+
+    def before_train(self):
+        self.epochs.append([])
+
+    def after_loss(self):
+        logits = self.pred.detach().requires_grad_()
+        (grad,) = torch.autograd.grad(nn.functional.cross_entropy(logits, self.y, reduction="sum"), logits)
+        self.epochs[-1] += zip(grad.square().sum(1).tolist(), self.learn.sample_weight.tolist())
+
+    weighs_samples = True
+
+
+def test_the_variance_in_the_stats_is_that_of_the_true_gradients():
+    learn, auto, true = quiet(digits_learner()), SkipEasy("auto"), TrueVariance()
+    learn.fit_one_cycle(8, cbs=[auto, true])
+    table = auto.stats.by_epoch()
+    found = [np.transpose(visits) for visits in true.epochs]
+    want = [(g * w**2).sum() / (g * w).sum() * table.samples[0] / len(g) for g, w in found]
+    np.testing.assert_allclose(table.variance, want, rtol=0.05)
+    assert table.samples.iloc[-1] < 0.7 * table.samples[0] and table.variance[2:].mean() < 1
+    save_sampling(auto, "state")
+    load_sampling(loaded := SkipEasy("auto"), "state")
+    pd.testing.assert_frame_equal(loaded.stats.by_epoch(), table)
+
+
+@given(st.integers(0, 99), st.sampled_from([2, 3, 10, 100]), st.floats(0.5, 8))
+def test_squared_gradients_from_the_scores(seed, classes, scale):
+    logits = scale * torch.randn(200, classes, generator=torch.Generator().manual_seed(seed))
+    y, probabilities = torch.zeros(200, dtype=torch.int64), logits.softmax(1)
+    scores = (logits[:, 0] - logits[:, 1:].amax(1)).numpy(), probabilities[:, 0].numpy()
+    got = cross_entropy_squares(nn.functional.cross_entropy(logits, y, reduction="none").numpy(), *scores)
+    np.testing.assert_allclose(got, (probabilities - torch.eye(classes)[0]).square().sum(1), rtol=0.1, atol=1e-8)
+    assert cross_entropy_squares(2 * nn.functional.cross_entropy(logits, y, reduction="none").numpy(), *scores) is None
+
+
+@given(st.integers(0, 999))
+def test_the_curve_is_the_isotonic_regression_of_the_bins(seed):
+    rng = np.random.default_rng(seed)
+    before, weights = np.repeat(np.arange(12.0), 20), rng.uniform(0.5, 2, 240)
+    squares = rng.exponential(size=240) * (1 + before / 6)
+    want = IsotonicRegression().fit(before, squares, weights).predict(range(12))
+    np.testing.assert_allclose(calibration(before, squares, weights), [range(12), want], rtol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
@@ -130,7 +218,7 @@ def test_an_easy_class_does_not_thin_a_hard_one_whose_share_is_fixed(policy):
     first, partly_seen, *later = sizes(simulate(fixed(1.0 * RARE), company=[policy()]))
     assert [first, *later] == [N] * 3 and partly_seen > 0.95 * N
     rows, weights = simulate(fixed(LOSSES), company=[policy()])[-1]
-    assert len(rows) < 0.7 * N and RARE[rows].mean() == pytest.approx(0.5, abs=0.001)
+    assert len(rows) < 0.75 * N and RARE[rows].mean() == pytest.approx(0.5, abs=0.001)
     assert weights[RARE[rows]].mean() == pytest.approx(1)
 
 
@@ -157,9 +245,9 @@ def test_it_takes_a_share_of_an_epoch_size_and_reaches_every_sample():
 
 def test_whole_groups_are_skipped_without_bias():
     groups = np.argsort(np.argsort(LOSSES)) // 5
-    _, *short = simulate(fixed(LOSSES), 8, [KeepTogether(groups)])
+    _, _, *short = simulate(fixed(LOSSES), 9, [KeepTogether(groups)])
     assert_whole([rows for rows, _ in short], groups, N)
-    assert max(sizes(short)) < 0.7 * N
+    assert max(sizes(short)) < 0.8 * N
     assert np.mean([np.mean(w * LOSSES[rows]) for rows, w in short]) == pytest.approx(LOSSES.mean(), rel=0.06)
 
 
@@ -237,7 +325,7 @@ def test_where_all_gradients_have_one_size_it_skips_nothing(loss_func, skips):
         make_dls(labels=3 * torch.randn(200, generator=torch.Generator().manual_seed(0))), loss_func, 1
     )
     learn.model.register_forward_hook(lambda module, x, out: out[:, 0])
-    learn.fit(3, cbs=(auto := SkipEasy("auto")))
+    learn.fit(6, cbs=(auto := SkipEasy("auto")))
     assert (auto.share_saved > 0.1) if skips else auto.share_saved == 0
 
 
