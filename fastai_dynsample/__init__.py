@@ -11,6 +11,7 @@ with _warnings.catch_warnings():  # Torch warns of how fastai defines its layers
     import fastai.layers as _  # noqa: F401
 
 from .adapters.learner.checkpoint.callback import Checkpoint
+from .adapters.learner.freeze import FreezeSettled
 from .adapters.learner.policy import SamplePolicy
 from .adapters.learner.saving import SaveSampling, load_sampling, save_sampling
 from .adapters.loop.plan_loader import PlanLoader
@@ -53,6 +54,7 @@ __all__ = [
     "Checkpoint",
     "CycleClasses",
     "EpochSize",
+    "FreezeSettled",
     "IndexedDL",
     "IndexedDataset",
     "KeepTogether",

@@ -9,7 +9,7 @@ __all__ = ['SamplingTrainer']
 import math
 import sys
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.adapters.trainer.data import RestOfEpoch, TrainerData
+from fastai_dynsample.adapters.trainer.freeze import outlook_of, split_off_freezing
 from fastai_dynsample.adapters.trainer.model_step import ModelStep, TrainerLoss
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
-from fastai_dynsample.engine.binding import checked_policies
 from fastai_dynsample.engine.files import read_archive, write_archive
 from fastai_dynsample.engine.formats import KIND
 from fastai_dynsample.engine.pace import Forecast, paced
@@ -29,8 +29,11 @@ from fastai_dynsample.engine.progress import load_run, save_run
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.engine.team import Team
+from fastai_dynsample.freezing.freezer import Freezer
+from fastai_dynsample.freezing.state import Freezing
 from fastai_dynsample.loading.source import check_map_style
 from fastai_dynsample.measure.loss_facts import LossFacts
+from fastai_dynsample.tensors.packing import pack, unpack
 
 # %% ../nbs/transformers.ipynb #79c3845e
 try:
@@ -108,6 +111,8 @@ class _Fit(TrainerCallback):
         self.length = 0  # All its batches
         self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
         self.samples = 0
+        self.freezer: Freezer | None = None  # Made at the first batch, when the model has its wrappers
+        self.batch_scope = ExitStack()
 
     def updates(self, batches: int) -> int:
         return -(-batches // int(self.args.gradient_accumulation_steps))
@@ -125,6 +130,8 @@ class _Fit(TrainerCallback):
         if self.run.epoch is not None:
             self.run.ranks.together(self.step.check)
             self.run.end_epoch()
+            if self.freezer is not None:
+                self.freezer.end_epoch(self.usual * self.args.gradient_accumulation_steps)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.batches.handed.popleft() is not self.step.recorded:
@@ -132,6 +139,14 @@ class _Fit(TrainerCallback):
                 "Your `training_step` hides the batch from the policies. Call `super().training_step` in it."
             )
         self.run.step += 1
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.freezer is not None:
+            self.freezer.before_step()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.freezer is not None:
+            self.freezer.after_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_substep_end(args, state, control)
@@ -141,6 +156,8 @@ class _Fit(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.data.feed.renew()
+        if self.freezer is not None:
+            self.freezer.end()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not control.should_training_stop:  # Else a checkpoint may go on in it
@@ -156,11 +173,12 @@ class SamplingTrainer(Trainer):
     def __init__(
         self,
         *args: Any,  # As for `Trainer`
-        policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies
+        policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies. `FreezeSettled()` may be one
         **kwargs: Any,  # As for `Trainer`
     ) -> None:
         require_version("transformers>=5.10.1", 'Run `pip install "fastai_dynsample[transformers]"`.')
-        self.policies = checked_policies(policies)
+        self._freezing: Freezing | None
+        self.policies, self._freezing = split_off_freezing(policies)
         self._fit: _Fit | None = None
         self._has_trained = False
         dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")
@@ -204,6 +222,8 @@ class SamplingTrainer(Trainer):
         else:
             max_steps = fit.updates_in(0, fit.forecast.lengths)
         super()._init_training_state(max_steps, usual, epochs, checkpoint, trial)
+        if self._freezing is not None:
+            self._freezing._begin_fit(self.model)
         if checkpoint is None:
             return 0, 0
         path = Path(checkpoint) / _STATE_FILE
@@ -212,7 +232,10 @@ class SamplingTrainer(Trainer):
                 f"{checkpoint} holds no sampling state: the stock Trainer wrote it, or `save_only_model` was set. To "
                 "begin a new fit from its weights, use `from_pretrained` and leave out `resume_from_checkpoint`."
             )
-        load_run(fit.run, *read_archive(path, KIND), str(path))
+        header, arrays = read_archive(path, KIND)
+        load_run(fit.run, header, arrays, str(path))
+        if self._freezing is not None and "freezing" in header:
+            self._freezing.load_state_dict(unpack(header["freezing"], arrays))
         return fit.run.shared.next_epoch, 0  # The plan starts at the right batch, so the Trainer has none to skip
 
     # Epochs
@@ -292,6 +315,7 @@ class SamplingTrainer(Trainer):
         try:
             return super().training_step(model, inputs, items)
         finally:
+            self._fit.batch_scope.close()
             del self.__dict__["compute_loss"]
             if getattr(compute, "__func__", None) is not type(self).compute_loss:
                 self.__dict__["compute_loss"] = compute
@@ -308,9 +332,19 @@ class SamplingTrainer(Trainer):
             args.average_tokens_across_devices = True
 
     def _sampled_loss(self, compute: Any, rows: Rows, model: Any, inputs: Any, **kwargs: Any) -> Tensor:
-        assert self._fit is not None
+        fit = self._fit
+        assert fit is not None
+        if self._freezing is not None and fit.freezer is None:
+            fit.freezer = Freezer(self._freezing, model, fit.run.ranks, partial(outlook_of, self, fit.usual))
+        if fit.freezer is not None:
+            fit.batch_scope.close()  # A subclass may compute the loss twice
+            fit.batch_scope.enter_context(fit.freezer.batch(training=True))
         items = kwargs.get("num_items_in_batch")
-        return self._fit.step(partial(compute, model, inputs, **kwargs), model, rows, inputs, items)
+        loss = fit.step(partial(compute, model, inputs, **kwargs), model, rows, inputs, items)
+        if fit.freezer is None:
+            return loss
+        fit.freezer.note_loss(loss)
+        return fit.freezer.tied(loss)
 
     # Results
 
@@ -319,9 +353,11 @@ class SamplingTrainer(Trainer):
         if self._fit is not None:
             run, group = self._fit.run, self.args.gradient_accumulation_steps
             step = run.step - run.step % group  # A checkpoint holds no gradients of an unfinished update
-            state = save_run(run, all_ranks=True, step=step)
+            header, arrays = save_run(run, all_ranks=True, step=step)
+            if self._freezing is not None:
+                header["freezing"] = pack(self._freezing.state_dict(), arrays)
             if self.args.should_save:
-                write_archive(Path(output_dir) / _STATE_FILE, *state)
+                write_archive(Path(output_dir) / _STATE_FILE, header, arrays)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._fit is not None and "train_samples_per_second" in logs:  # The Trainer counts whole datasets

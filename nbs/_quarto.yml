@@ -8,6 +8,7 @@ project:
     - /policies/*.ipynb
     - "!/policies/turns.ipynb"
     - /adapters/learner/checkpoint/callback.ipynb
+    - /adapters/learner/freeze.ipynb
     - /adapters/learner/policy.ipynb
     - /adapters/learner/saving.ipynb
     - /adapters/loop/plan_loader.ipynb

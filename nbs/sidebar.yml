@@ -44,6 +44,7 @@ website:
               - policies/noisy.ipynb
               - policies/track.ipynb
               - policies/weight.ipynb
+          - adapters/learner/freeze.ipynb
           - section: Labels, stats and plots
             contents:
               - audit/issues.ipynb

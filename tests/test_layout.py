@@ -12,7 +12,15 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
     if not path.name.startswith("_")
 }
-BELOW_THE_ADAPTERS = ["core", "tensors", "data", "loading", "measure", "engine"]  # Each imports only those before it
+BELOW_THE_ADAPTERS = [
+    "core",
+    "tensors",
+    "data",
+    "loading",
+    "measure",
+    "engine",
+    "freezing",
+]  # Each imports those before it
 MAY_IMPORT = {folder: BELOW_THE_ADAPTERS[:place] for place, folder in enumerate(BELOW_THE_ADAPTERS)}
 ALSO = {
     "adapters.learner": [],

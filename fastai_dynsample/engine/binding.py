@@ -17,6 +17,7 @@ import torch
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.core.stats import SampleStats, forget, store_of
 from fastai_dynsample.data.identity import Identity
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.hooks import Effect, Policy, check_hooks, does, hook_of
 from fastai_dynsample.engine.record import SharedState, record_of
 from fastai_dynsample.engine.state import state_of
@@ -67,6 +68,8 @@ def checked_policies(given: Any) -> list[Policy]:
     "One policy or several, as a list."
     policies = list(given) if hasattr(type(given), "__iter__") else [given]
     for policy in policies:
+        if is_a(policy, "FreezeSettled", package="fastai_dynsample"):
+            raise TypeError("FreezeSettled needs the model and the optimizer, so use a Learner or a SamplingTrainer.")
         if not isinstance(policy, Policy):
             raise TypeError(f"`policies` must hold instances of SamplePolicy, got {policy!r}.")
     refuse_repeats(policies)

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from fastai_dynsample.tensors.generators import borrowed_rng
@@ -153,6 +154,13 @@ def attempt(device: torch.device, work: Callable[..., Any], *args: Any) -> Any:
     with suppress(Exception), warnings.catch_warnings(action="ignore"), guard:
         return work(*args)
     return None
+
+
+def own_model(model: nn.Module) -> nn.Module:
+    "Without the wrappers that would talk to other devices, or compile a trial's shapes."
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return own_model(model.module)
+    return own_model(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
 
 
 def autocast_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:

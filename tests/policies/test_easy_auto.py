@@ -67,7 +67,7 @@ def test_a_short_epoch_has_the_mean_and_the_noise_of_a_full_one(power, seed, dro
     _, full, *short = simulate(fixed(losses), 7, auto=(auto := SkipEasy("auto")), drop_last=drop_last)
     assert sorted(full[0]) == list(range(N)) and (full[1] == 1).all() and max(sizes(short)) < 0.95 * N
     had = [noise(*epoch, losses) / noise(*full, losses) for epoch in short]
-    assert 0.6 < min(had) and max(had) < 1
+    assert min(had) > 0.6 and max(had) < 1
     np.testing.assert_allclose(auto.stats.by_epoch().variance, [1, 1, *had], rtol=0.1)
     for values in losses, losses < np.median(losses):
         assert np.mean([np.mean(w * values[rows]) for rows, w in short]) == pytest.approx(values.mean(), rel=0.04)

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 
 from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.core.checks import Array
@@ -23,7 +22,7 @@ from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.measure.reach import Paths, PathShapes, uses_the_batch
 from fastai_dynsample.tensors.devices import device_in
 from fastai_dynsample.tensors.graphs import entrances_of, moment
-from fastai_dynsample.tensors.trials import attempt, autocast_now, untouched
+from fastai_dynsample.tensors.trials import attempt, autocast_now, own_model, untouched
 from fastai_dynsample.tensors.walking import Axes, are_batch_first, take_rows, tensors_in
 
 # %% ../../../nbs/adapters/learner/examination.ipynb #32cfb566
@@ -34,13 +33,6 @@ def _candidates(tensor: Tensor, bs: int) -> list[int]:
 def _axis_that_grew(smaller: torch.Size, larger: torch.Size, size: int) -> int | None:
     "The first axis that has `size` entries in one shape and one more in the other."
     return next((axis for axis, pair in enumerate(zip(smaller, larger)) if pair == (size, size + 1)), None)
-
-
-def _own_model(model: nn.Module) -> nn.Module:
-    "Without the wrappers that would talk to other devices, or compile a trial's shapes."
-    if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return _own_model(model.module)
-    return _own_model(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
 
 
 class Examination:
@@ -82,7 +74,7 @@ class Examination:
         "The shapes of the output on `rows`. With the axes of its `row_parts`, those of the loss's paths instead."
         learn, batch = self.learn, (*self.learn.xb, *self.learn.yb)
         axes = None if are_batch_first(batch, self.batch_axes, self.bs) else self.batch_axes
-        few, model = take_rows(batch, torch.tensor(rows), self.bs, axes), _own_model(learn.model)
+        few, model = take_rows(batch, torch.tensor(rows), self.bs, axes), own_model(learn.model)
         with untouched(self.device, model, learn, self.loss_func, *self.callbacks, *self.later), self.autocast():
             for layer in model.modules():
                 if isinstance(layer, _BatchNorm):  # Across ranks it would wait for the others
