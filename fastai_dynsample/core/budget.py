@@ -54,10 +54,11 @@ def cross_entropy_squares(losses: Array, margins: Array, probabilities: Array) -
     return np.asarray(wrong**2 + rival**2 + rest * np.minimum(rest, rival) / 2)
 
 
-def variance_ratio(squares: Array, weights: Array, share: float) -> float:
-    "The noise of an epoch's gradient over a full epoch's. Its visits' `weights` undo the draw, and have a mean of 1."
-    weighted = squares.astype(np.float64) * weights
-    return float(weighted @ weights / weighted.sum() if weighted.any() else 1) / share
+def variance_ratio(squares: Array, weights: Array, stood_for: Array, share: float) -> float:
+    "The noise of an epoch's gradient over a full epoch's. Its visits have loss `weights`, and `stood_for` samples."
+    squares, weights = squares.astype(np.float64), weights / weights.mean()
+    usual = np.average(squares, weights=stood_for)
+    return float(np.mean(squares * weights**2) / usual if usual else 1) / share
 
 # %% ../../nbs/core/budget.ipynb #7346f2a5
 _BINS, _LEAST_BIN = 12, 16

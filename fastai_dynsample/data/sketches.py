@@ -39,7 +39,7 @@ def _of_text(text: str) -> str:
 
 
 def _rounded(values: Array) -> list[float]:
-    return [float(f"{value:.4g}") for value in np.nan_to_num(values, posinf=0, neginf=0)]
+    return [float(f"{value:.4g}") for value in np.where(np.isfinite(values), values, 0).tolist()]
 
 
 def _is_numbers(value: Any) -> bool:
@@ -57,8 +57,9 @@ def _parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         with suppress(ValueError, TypeError):
             array = as_array(value.to_dense() if isinstance(value, Tensor) else value)
             if array.dtype.kind in "biuf" and array.size:
-                stretches = np.array_split(array.ravel(), min(_STRETCHES, array.size))
-                means = np.array([part.mean(dtype=np.float64) for part in stretches])
+                count = min(_STRETCHES, array.size)
+                sizes = array.size // count + (np.arange(count) < array.size % count)
+                means = np.add.reduceat(array.ravel(), sizes.cumsum() - sizes, dtype=np.float64) / sizes
                 yield name, [array.size, array.ndim, *_rounded(means)]
     elif isinstance(value, Mapping | tuple | list):
         for key, part in list(value.items() if isinstance(value, Mapping) else enumerate(value))[:_MOST_PARTS]:

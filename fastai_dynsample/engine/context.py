@@ -248,7 +248,10 @@ class Context:
         if not isinstance(name, str) or name == "samples":
             raise ValueError(f"`ctx.report` needs a text other than 'samples' as the column's name, got {name!r}.")
         store = store_of(self.stats)
-        store.reports.append((len(store.history) - 1, name, float(value)))
+        epoch = len(store.history) - 1
+        if any(report[:2] == (epoch, name) for report in store.reports):
+            raise ValueError(f"{name!r} was reported twice in one epoch. Give each figure a name of its own.")
+        store.reports.append((epoch, name, float(value)))
 
 
 def _read_only(array: Array) -> Array:

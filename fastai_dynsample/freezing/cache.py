@@ -36,6 +36,11 @@ class Cache:
         self.batches = self.rows = self.reused = self.kept_before = 0  # In this epoch
         self.passes = 0.0  # Over the data, in the earlier ones
 
+    @property
+    def is_keeping(self) -> bool:
+        "If not, `why_not` has the first reason that it met."
+        return bool(self.spans) and self.hooks is not None
+
     def _give_up_span(self, reason: str) -> None:
         self.spans, self.store, self.hooks, self.kept_before = self.spans[1:], Store(), None, 0
         self.why_not = self.why_not or reason
@@ -44,6 +49,7 @@ class Cache:
         parts = tensors_in((args, kwargs))
         while self.spans and self.hooks != hooks_on(self.spans[0]):
             if not parts or parts[0].shape[:1] < (ROWS,):
+                self.why_not = self.why_not or f"the batches have fewer than {ROWS} rows"
                 return False
             reason = objection(self.model, self.spans[0], args, kwargs)
             if reason:
@@ -62,7 +68,9 @@ class Cache:
             except Exception as error:  # If the fault is the model's own, it comes again below
                 if not (isinstance(error, Unkeepable) or step.reused):
                     raise
-                self._give_up_span(str(error) if isinstance(error, Unkeepable) else "they fail on fewer rows")
+                self._give_up_span(
+                    str(error) if isinstance(error, Unkeepable) else "the model fails if they run on fewer rows"
+                )
             else:
                 self.rows, self.reused = self.rows + len(step.keys), self.reused + step.reused
                 self.batches += 1
@@ -72,6 +80,6 @@ class Cache:
     def end_epoch(self, usual: int | None) -> None:
         "The data makes `usual` batches, or this epoch's if None. Until most have been met, a row need not come again."
         if self.passes > _MOST and self.reused < _FEW * min(self.kept_before, self.rows):
-            self.spans, self.store, self.why_not = [], Store(), "the inputs change from epoch to epoch"
+            self.spans, self.store, self.why_not = [], Store(), "what they are given changes from epoch to epoch"
         self.passes += self.batches / max(usual or self.batches, 1)
         self.batches, self.rows, self.reused, self.kept_before = 0, 0, 0, len(self.store.rows)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import bare, parts_of
@@ -45,6 +45,12 @@ def word_sums(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     "A number for each tensor that changes when it is trained or loaded, even through `.data`."
     sums = [_words(tensor, 1).sum(dtype=torch.int32).to(device) for tensor in tensors if tensor.numel()]
     return torch.stack(sums).long()
+
+
+def settings_of(units: list[nn.Module]) -> list[str]:
+    "The fractions that these layers hold, such as a temperature. Whole numbers are more often counts."
+    parts = (part for unit in units for part in unit.modules())
+    return [value.hex() for part in parts for value in vars(part).values() if isinstance(value, float)]
 
 
 def form_of(obj: Any, rows: int) -> Any:

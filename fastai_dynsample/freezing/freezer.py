@@ -59,6 +59,7 @@ class Freezer:
         if any(is_a(part, "FullyShardedDataParallel", "FSDPModule", package="torch") for part in parts):
             raise ValueError("FreezeSettled cannot freeze a model that FSDP has sharded. Leave it out, or use DDP.")
         self.owner, self.model, self.ranks, self.outlook = owner, own_model(wrapped), ranks, outlook
+        self.parameters = list(self.model.parameters())
         self.is_compiled = any(map(is_compiled, parts))
         self.needs_all_gradients = any(
             isinstance(part, DistributedDataParallel) and not part.find_unused_parameters for part in parts
@@ -94,6 +95,8 @@ class Freezer:
     @contextmanager
     def batch(self, training: bool) -> Iterator[None]:
         "The forward and backward pass of one batch."
+        if training and self.state.follow([part.requires_grad for part in self.parameters], self.outlook().rates):
+            self.caches, self._held = {}, (0, [], [])
         stages = self.state.stages
         with ExitStack() as scope:
             if stages is None and training:
@@ -126,7 +129,7 @@ class Freezer:
         return output
 
     def _forward(self, stages: Stages, training: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with cut_behind(map(self.model.get_submodule, stages.names[: self.depth]), (args, kwargs)):
+        with cut_behind(map(self.model.get_submodule, stages.names[: self.depth])):
             if self.no_cache:
                 return forward(*args, **kwargs)
             cache, epochs_left = self.caches.get(training), self.outlook().epochs_left
@@ -191,5 +194,5 @@ class Freezer:
         if state.reused:
             return f"{done} It reused their output for {state.reused:,} rows."
         cache = self.caches.get(True)
-        why = self.no_cache or (cache.why_not if cache and not cache.spans else "")
+        why = self.no_cache or ("" if cache is None or cache.is_keeping else cache.why_not)
         return f"{done} It kept none of their output, since {why}." if why else done

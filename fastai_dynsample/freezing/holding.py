@@ -42,18 +42,19 @@ def held_still(parameters: list[Tensor], modules: list[nn.Module]) -> Iterator[N
 
 
 @contextmanager
-def cut_behind(units: Iterable[nn.Module], inputs: Any) -> Iterator[None]:
-    "No backward pass enters the `units` if nothing is there to train. For checkpointing, transformers asks for one."
+def cut_behind(units: Iterable[nn.Module]) -> Iterator[None]:
+    "No backward pass ends inside one of the `units`. For checkpointing, transformers starts one at the embeddings."
 
-    def cut(module: nn.Module, args: Any, output: Any) -> Any:
-        below = parameters_below(entrances_of(tensors_in(output)))
-        is_needed = any(isinstance(part, nn.Parameter) for part in below)
-        return mapped(output, Tensor.detach) if below and not is_needed else None
+    def cut(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        given, made = tensors_in((args, kwargs)), tensors_in(output)
+        if any(part.requires_grad for part in given) or not any(part.requires_grad for part in made):
+            return None
+        trains = any(isinstance(part, nn.Parameter) for part in [*made, *parameters_below(entrances_of(made))])
+        return None if trains else mapped(output, Tensor.detach)
 
     with ExitStack() as hooks:
-        if not any(part.requires_grad for part in tensors_in(inputs)):
-            for unit in units:
-                hooks.enter_context(unit.register_forward_hook(cut))
+        for unit in units:
+            hooks.enter_context(unit.register_forward_hook(cut, with_kwargs=True))
         yield
 
 

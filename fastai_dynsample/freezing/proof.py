@@ -20,11 +20,13 @@ from torch.overrides import TorchFunctionMode
 
 from fastai_dynsample.freezing.span import Pass, Store, Unkeepable, are_close
 from fastai_dynsample.tensors.devices import device_in
+from fastai_dynsample.tensors.packing import checksum
 from fastai_dynsample.tensors.trials import attempt, untouched
 from fastai_dynsample.tensors.walking import mapped, take_rows, tensors_in
 
 # %% ../../nbs/freezing/proof.ipynb #9595c2e8
 ROWS = 4  # The fewest that a batch needs for the trial
+_NEEDED = "the rest of the model needs more than the frozen layers' last output"
 _OF_THE_SHAPE = {"__get__", "__len__", "size", "dim", "numel"}
 
 
@@ -64,21 +66,30 @@ def hooks_on(units: list[nn.Module]) -> int:
     return sum(len(part._forward_pre_hooks) + len(part._forward_hooks) for unit in units for part in unit.modules())
 
 
+def _set_aside(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in ("_parameters", "_buffers", "_modules")]
+
+
 def objection(model: nn.Module, units: list[nn.Module], args: Any, kwargs: Any) -> str:
     "Why the output of this span of `units` cannot be kept, or '' if it can. The model is left as it was."
     store, device, rows = Store(), device_in((args, kwargs)), len(tensors_in((args, kwargs))[0])
+    rows_a_sample: set[float] = set()
 
     def run(batches: list[list[int]], keeps: bool) -> list[Tensor]:
-        "The output for the last of these batches of rows."
+        "For the last of these batches of rows: the output, and what the model has set aside, as for the loss."
         with untouched(device, model), torch.no_grad(), _watching_hooks(units if keeps else []):
             for layer in model.modules():
                 if isinstance(layer, _BatchNorm):  # Across ranks it would wait for the others
                     layer.training = False
             for few in batches:
-                some_args, some_kwargs = take_rows((args, kwargs), torch.tensor(few), rows)
-                with Pass(units, store, math.inf).hooked() if keeps else nullcontext():
+                given, step = take_rows((args, kwargs), torch.tensor(few), rows), Pass(units, store, math.inf)
+                some_args, some_kwargs = mapped(given, Tensor.clone)
+                with step.hooked() if keeps else nullcontext():
                     output = model.forward(*some_args, **some_kwargs)
-        return tensors_in(output)
+                if checksum(tensors_in(given)) != checksum(tensors_in((some_args, some_kwargs))):
+                    raise Unkeepable("the model changes its input in place, so a batch could not be run again")
+                rows_a_sample.update([len(step.keys) / len(few)] if keeps else [])
+            return tensors_in([output, *map(_set_aside, model.modules())])
 
     def trial() -> str:
         every = list(range(ROWS))
@@ -88,10 +99,9 @@ def objection(model: nn.Module, units: list[nn.Module], args: Any, kwargs: Any) 
             ours = run([every], keeps=True)
         except Unkeepable as error:
             return str(error)
+        if len(rows_a_sample) > 1:
+            return "the frozen layers do not have the batch on their first axis"
         return "" if len(ours) == len(plain) and all(map(are_close, ours, plain)) else _NEEDED
 
     found = attempt(device, trial)
     return _NEEDED if found is None else str(found)
-
-
-_NEEDED = "the rest of the model needs more than the frozen layers' last output"

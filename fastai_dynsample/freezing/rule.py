@@ -26,6 +26,7 @@ class Outlook:
     steps: float  # Of the optimizer, in the whole fit
     epochs_left: float
     rate_at: Callable[[float], float]  # The learning rate at a progress, up to a constant
+    rates: list[float]  # Of each group of parameters, now
 
     def rates_from(self, progress: float) -> float:
         "The sum of the learning rates of the steps from `progress` on."

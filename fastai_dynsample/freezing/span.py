@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastai_dynsample.freezing.digests import form_of, row_digests, word_sums
+from fastai_dynsample.freezing.digests import form_of, row_digests, settings_of, word_sums
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.generators import generator_states
 from fastai_dynsample.tensors.packing import checksum
@@ -54,9 +54,10 @@ class Store:
 
     rows: dict[Any, Tensor] = field(default_factory=dict)
     size: int = 0  # In bytes
-    layers: list[int] = field(default_factory=list)  # A digest of the layers that made them
+    passes: int = 0  # They take turns at which row they check
+    layers: list[Any] = field(default_factory=list)  # A digest of the layers that made them
 
-    def follow(self, layers: list[int]) -> None:
+    def follow(self, layers: list[Any]) -> None:
         if layers != self.layers:
             self.rows, self.size, self.layers = {}, 0, layers
 
@@ -105,13 +106,15 @@ class Pass:
         digests = [digest.expand(rows, 2) for digest in digests]
         layers = word_sums(chain(*(chain(unit.parameters(), unit.buffers()) for unit in self.units)), device)
         numbers = torch.cat([layers, torch.cat(digests, 1).flatten()]).cpu()  # The one wait before the span
-        self.store.follow(numbers[: len(layers)].tolist())
+        self.store.follow([*numbers[: len(layers)].tolist(), *settings_of(self.units)])
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         form = hash((form_of(arguments, rows), autocast))
         self.keys = [(form, row.tobytes()) for row in numbers[len(layers) :].view(rows, -1).numpy()]
         kept = [row for row, key in enumerate(self.keys) if key in self.store.rows]
-        # One is checked. A batch of one would broadcast or be squeezed, and so hide a fault
-        left_out = set(kept[1 + (len(kept) == rows) :])
+        self.store.passes += 1
+        turn = self.store.passes % max(len(kept), 1)
+        checked = 2 if len(kept) == rows else 1  # A batch of one would broadcast or be squeezed, and so hide a fault
+        left_out = set((kept[turn:] + kept[:turn])[checked:])
         self.computed = [row for row in range(rows) if row not in left_out]
         places = sent(torch.tensor(self.computed), device)
         for part in parts:

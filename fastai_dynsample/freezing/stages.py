@@ -46,13 +46,16 @@ def _units(module: nn.Module, prefix: str, total: int) -> Iterator[str]:
 _ROWS = 128
 
 
-def looks_random(parameters: list[Tensor]) -> bool:
+def looks_random(parameters: list[Tensor], otherwise: bool = True) -> bool:
     "Are the rows of the largest matrix no more alike than random ones? Training makes them alike."
-    matrices = [part for part in parameters if not nn.parameter.is_lazy(part) and part.ndim > 1 and len(part) > 1]
+    if any(map(nn.parameter.is_lazy, parameters)):
+        return True
+    matrices = [part for part in parameters if part.ndim > 1 and len(part) > 1]
     if not matrices:
-        return any(map(nn.parameter.is_lazy, parameters))
+        return otherwise
     matrix = bare(max(matrices, key=Tensor.numel)).flatten(1)
-    rows = nn.functional.normalize(matrix[:: 1 + len(matrix) // _ROWS].cpu().double())
+    rows = matrix[:: 1 + len(matrix) // _ROWS].cpu().double()
+    rows = nn.functional.normalize(rows - rows.mean())
     count, width = rows.shape
     likeness = width * float((rows @ rows.T).triu(1).square().sum()) / (count * (count - 1) / 2)
     return likeness < 1.1 + 8 / count  # Random rows give 1, with a standard deviation of `2 / count`
@@ -79,20 +82,23 @@ class Stages:
         "What goes into eval mode with the first `depth` stages. A user's own module might augment, so it does not."
         inside = (part for name in self.calls_up_to(depth) for part in model.get_submodule(name).modules())
         later = {
-            part for name in self.calls[self.calls.index(self.names[depth - 1]) + 1 :] for part in _loose(model, name)
+            part
+            for name in self.calls[self.calls.index(self.names[depth - 1]) + 1 :]
+            for part in _without_parameters(model, name)
         }
         return [part for part in dict.fromkeys(inside) if _only_steadies(part) and part not in later]
 
 
-def _loose(model: nn.Module, name: str) -> list[nn.Module]:
+def _without_parameters(model: nn.Module, name: str) -> list[nn.Module]:
     "The parts of a unit that have no parameters. One dropout module may serve frozen layers and trained ones."
     return [part for part in model.get_submodule(name).modules() if not _size(part)]
 
 
 def _only_steadies(module: nn.Module) -> bool:
-    "Does eval mode only end its dropout and fix its statistics? torch's encoder layer would change its kernels too."
+    "Does eval mode only end its dropout and fix its statistics?"
     is_known = type(module).__module__.startswith(_LIBRARIES) or isinstance(module, _BatchNorm)
-    return is_known and not isinstance(module, nn.TransformerEncoderLayer)
+    # NEFTune's noise follows an embedding's mode. torch's encoder layer would change its kernels.
+    return is_known and not isinstance(module, nn.Embedding | nn.TransformerEncoderLayer)
 
 
 @contextmanager
@@ -111,7 +117,7 @@ def tracing(model: nn.Module) -> Iterator[Stages]:
             loose = [part for part in parameters_below(entrances_of(tensors_in((args, kwargs)))) if part in unplaced]
             unplaced.difference_update(own, loose)
             stages.names.append(name)
-            stages.are_random.append(looks_random(own))
+            stages.are_random.append(looks_random(own, otherwise=all(stages.are_random[-1:])))
             stages.parameters.append([name_of[parameter] for parameter in dict.fromkeys([*loose, *own])])
 
     with ExitStack() as hooks:

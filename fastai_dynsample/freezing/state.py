@@ -9,6 +9,7 @@ __all__ = []
 import copy
 import weakref
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from fastai_dynsample.tensors.trials import own_model
 
 # %% ../../nbs/freezing/state.ipynb #3b5b8616
 _VERSION = 1
+_RAISED = 1.5
 
 
 #| exporti
@@ -34,6 +36,22 @@ class FreezeState:
     origins: dict[str, list[Tensor]] = field(default_factory=dict)  # The BatchNorm statistics at the fit's start
     losses: list[Tensor] = field(default_factory=list)  # Of the batches since the last watched step
     reused: int = 0  # The training rows whose output had been kept
+    trainable: list[bool] = field(default_factory=list)  # For each parameter: has the user let it train?
+    rates: list[float] = field(default_factory=list)  # The groups' highest learning rates so far, over the top one
+
+    def follow(self, trainable: list[bool], rates: list[float]) -> bool:
+        "Has the user unfrozen a layer, or raised a group's rate? Then all is thawed, and judged anew."
+        rates = [rate / max(rates) for rate in rates] if any(rates) else self.rates
+        is_news = any(now and not before for now, before in zip(trainable, self.trainable))
+        is_news |= any(now > _RAISED * before for now, before in zip(rates, self.rates))
+        if is_news or not self.trainable:
+            self.trainable = [any(both) for both in zip_longest(trainable, self.trainable)]
+        if is_news or not self.rates:
+            self.rates = [max(both) for both in zip_longest(rates, self.rates, fillvalue=0.0)]
+        if is_news:
+            old, self.stages, self.frozen_at = self.evidence, None, []
+            self.evidence = Evidence(old.steps, first_loss=old.first_loss)
+        return is_news
 
     def to_plain(self) -> dict[str, Any]:
         return {"version": _VERSION, **asdict(self)}
@@ -52,10 +70,12 @@ class Freezing:
     def __init__(self, max_gb: float) -> None:
         self.max_gb = number("max_gb", max_gb, 0)
         self._state = FreezeState()
+        self._frozen_before: dict[str, int] = {}  # `summary` and `tta` begin fits that do not train
         self._model: weakref.ref[nn.Module] | None = None
 
     def _begin_fit(self, model: nn.Module) -> None:
         "The loss has fallen since the model's first fit, as in the two of `fine_tune`."
+        self._frozen_before = self.frozen
         is_same = self._model is not None and self._model() is own_model(model)
         self._state = FreezeState(evidence=Evidence(first_loss=self._state.evidence.first_loss if is_same else None))
         self._model = weakref.ref(own_model(model))
@@ -64,7 +84,7 @@ class Freezing:
     def frozen(self) -> dict[str, int]:
         "The layers that the latest fit froze, by their names in the model, each with the step at which it did."
         stages = self._state.stages
-        return {} if stages is None else dict(zip(stages.names, self._state.frozen_at))
+        return dict(self._frozen_before) if stages is None else dict(zip(stages.names, self._state.frozen_at))
 
     def __getstate__(self) -> dict[str, Any]:
         return to_pickle({name: value for name, value in vars(self).items() if not name.startswith("_")})

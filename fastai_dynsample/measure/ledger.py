@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/measure/ledger.ipynb #5d0b9884
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastai_dynsample.core.order import stable_order
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import DOUBTED_TASKS, Visits
 from fastai_dynsample.measure.scores import RowScores
+from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import bare
 
 # %% ../../nbs/measure/ledger.ipynb #beb3ebfe
@@ -34,6 +36,7 @@ class _Tape:
         self.expected, self.work = expected, work
         self.block: list[list[Tensor]] = []
         self.block_values = 0
+        self.form: list[Any] = []  # What the batches of the block have in common
         self.on_xla: list[Tensor] = []
         self.rows: Tensor | None = None  # One tensor for the epoch, so that reading it needs no second copy
         self.size = 0
@@ -46,10 +49,10 @@ class _Tape:
         if copies[0].is_xla:  # It would compile each join, and each place in `rows`
             self.on_xla.append(self.work(*copies))
             return
-        if self.block and any(
-            old.shape[1:] != new.shape[1:] or old.device != new.device for old, new in zip(self.block[0], copies)
-        ):
+        form = [(part.shape[1:], part.device) for part in copies]
+        if form != self.form:
             self._work_on_block()
+            self.form = form
         self.block.append(copies)
         self.block_values += copies[0].numel()
         if len(self.block) == _BLOCK_BATCHES or self.block_values > _BLOCK_VALUES:
@@ -77,6 +80,13 @@ class _Tape:
         return self.rows[..., : self.size].cpu().numpy()
 
 
+def _scored(scorer: RowScores, has_losses: bool, pred: Tensor, target: Tensor, losses: Tensor | None = None) -> Tensor:
+    "The scores, and then any row of losses. The scorer works out those that are not given."
+    if losses is not None:
+        return torch.cat([scorer(pred, target), sent(losses, pred.device).float()[None]])
+    return scorer.with_losses(pred, target) if has_losses else scorer(pred, target)
+
+
 class Ledger:
     "What one rank has measured in an epoch."
 
@@ -86,22 +96,25 @@ class Ledger:
         self._idx, self._size = np.empty(expected, np.int64), 0
         self._batches: list[tuple[int, int, Array | None]] = []  # Each one's step, its size, and which rows are real
         self._tapes: dict[str, _Tape] = {}
+        self._scores, self._has_losses = "", False  # The scorer's column, if there is one. Its tape has the losses too
 
     def __bool__(self) -> bool:
         return bool(self._batches or self.earlier)
 
-    def add(self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scorer: RowScores | None) -> None:
-        "One batch. The entry for the `column` of `scorer` holds the output and the target."
-        is_large = scorer is not None and entries[scorer.column][0].numel() > _LARGE
-        if scorer and not scorer.in_blocks:
-            with torch.no_grad():
-                entries = entries | {scorer.column: (scorer(*map(bare, entries[scorer.column])).T,)}
+    def add(
+        self, step: int, rows: Rows, entries: dict[str, tuple[Tensor, ...]], scorer: RowScores | None, has_losses: bool
+    ) -> None:
+        "One batch. The entry for the `column` of `scorer` holds the output, the target and any losses."
         if not self._batches:
-            self._tapes = {name: _Tape(self.expected) for name in entries}
+            self._tapes, self._has_losses = {name: _Tape(self.expected) for name in entries}, has_losses
             if scorer:
-                self._tapes[scorer.column] = _Tape(self.expected, scorer if scorer.in_blocks else torch.t)
-        if entries.keys() != self._tapes.keys():
+                self._scores, work = scorer.column, partial(_scored, scorer, has_losses)
+                self._tapes[scorer.column] = _Tape(self.expected, work if scorer.in_blocks else torch.t)
+        if entries.keys() != self._tapes.keys() or has_losses != self._has_losses:
             raise ValueError("Give `update` the same arguments at every batch of an epoch.")
+        is_large = scorer is not None and entries[self._scores][0].numel() > _LARGE
+        if scorer and not scorer.in_blocks:
+            entries = entries | {self._scores: (_scored(scorer, has_losses, *map(bare, entries[self._scores])).T,)}
         for name, entry in entries.items():
             self._tapes[name].add(*entry, at_once=is_large)
         start, self._size = self._size, self._size + len(rows.idx)
@@ -118,6 +131,8 @@ class Ledger:
         steps, sizes, reals = zip(*batches)
         columns = {"idx": self._idx, **{name: tape.read() for name, tape in self._tapes.items()}}
         columns = {name: column[..., : sum(sizes)] for name, column in columns.items()}
+        if self._scores and self._has_losses:
+            columns[self._scores], columns["loss"] = columns[self._scores][:-1], columns[self._scores][-1]
         if self.with_steps:
             columns["step"] = np.repeat(np.array(steps, np.int32), sizes)
         if any(real is not None for real in reals):

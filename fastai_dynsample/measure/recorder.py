@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/measure/recorder.ipynb #d348a0b7
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class BatchResult:
     yb: tuple[Any, ...]
     logits: Callable[[Any], Any] | None = None  # Picks the scores out of `pred`
 
+    leaves_losses: bool = field(default=False, kw_only=True)  # To a scorer that gives them
     # These are read only at the first batch
     loss_func: Any = None  # If known. It helps to tell what the outputs mean
     no_losses: str = ""  # Why there are no losses
@@ -80,13 +81,15 @@ class RowRecorder:
         self._logits_ndim = getattr(logits, "ndim", 0)
 
     def add(self, step: int, rows: Rows, result: BatchResult) -> None:
-        entries: dict[str, tuple[Tensor, ...]] = {} if result.losses is None else {"loss": (result.losses,)}
-        scorer = self.scorer if result.yb else None
+        losses, scorer = () if result.losses is None else (result.losses,), self.scorer if result.yb else None
+        entries: dict[str, tuple[Tensor, ...]] = {"loss": losses} if losses and not scorer else {}
         if scorer:
             logits = self.logits_of(result)
             if len(rows.idx) == 1 and logits.ndim < self._logits_ndim:  # The model has squeezed a batch of one
                 logits = logits.reshape(1, *logits.shape, *[1] * (self._logits_ndim - logits.ndim - 1))
-            entries[scorer.column] = logits, sent(bare(result.yb[0]), logits.device)
+            target = result.yb[0]
+            target = target if target.device == logits.device else sent(bare(target), logits.device)
+            entries[scorer.column] = logits, target, *losses
         for column, measurer in self.measurers.items():
             entries[column] = (measurer(result, rows.idx),)
-        self.ledger.add(step, rows, entries, scorer)
+        self.ledger.add(step, rows, entries, scorer, bool(losses) or result.leaves_losses)

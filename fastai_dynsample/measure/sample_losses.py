@@ -17,6 +17,7 @@ from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from fastai_dynsample.measure.loss_facts import LossFacts, inner_loss, option
+from fastai_dynsample.measure.scores import RowScores
 from fastai_dynsample.tensors.devices import as_losses, device_in, sent
 from fastai_dynsample.tensors.trials import attempt, untouched
 from fastai_dynsample.tensors.walking import Axes, arrays_in, bare, mapped, plain, take_rows, tensors_in
@@ -26,7 +27,7 @@ class NoSampleLoss(ValueError):
     "The loss has no value for a single sample."
 
 
-_TRIAL_ROWS = 16
+_TRIAL_ROWS, _FEWEST_ROWS = 16, 4  # The second is for rows of many pixels or tokens
 
 
 MADE_IN_THE_MODEL = (
@@ -97,14 +98,24 @@ class SampleLosses:
                     losses, self.as_given = self._measure(pred, yb, bs), True
                 return sent(losses, device)
 
+    def are_given_by(self, scorer: RowScores | None, pred: Any) -> bool:
+        "Is the loss a plain cross-entropy, which `scorer` works out along with its scores?"
+        if self.route != "direct" or scorer is None or self.reduction != "mean":
+            return False
+        func = self.loss_func.func
+        is_plain = func.weight is None and not func.label_smoothing
+        return is_plain and scorer.gives_losses_of(self.loss_func.axis % pred.ndim, func.ignore_index)
+
     def _measure(self, pred: Any, yb: tuple[Any, ...], bs: int | None) -> Tensor:
         if self.per_sample is not None:
             return self._given(self.per_sample(pred, *yb), [bs] if bs else [*_sizes(pred), *_sizes(yb)])
         bs = bs or next(iter(_sizes(pred) or _sizes(yb)), 0)
         if not self.route and bs == 1 and all(_sizes(part) in ([], [1]) for part in (pred, *yb)):
             return self._reduced(pred, yb).reshape(1)  # One row cannot tell the routes apart, and needs none
-        if not self.route and bs > _TRIAL_ROWS and self.facts.is_stock:  # A few rows show the best route
-            attempt(device_in(pred), self._choose, *self._some(pred, yb, slice(_TRIAL_ROWS), bs), _TRIAL_ROWS)
+        if not self.route and self.facts.is_stock:  # A few rows show the best route
+            few = _FEWEST_ROWS if getattr(pred, "ndim", 0) > 2 else _TRIAL_ROWS
+            if bs > few:
+                attempt(device_in(pred), self._choose, *self._some(pred, yb, slice(few), bs), few)
         losses: Tensor = getattr(self, self.route)(pred, yb, bs) if self.route else self._choose(pred, yb, bs)
         return losses
 

@@ -9,6 +9,7 @@ __all__ = []
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_dynsample.tensors.devices import sent
@@ -26,6 +27,14 @@ class RowScores:
         return "scores" if self.task == "classes" else self.task
 
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gives_losses_of(self, axis: int, ignored: int) -> bool:
+        "Has it `with_losses`, for a plain cross-entropy with this class `axis` and `ignored` label?"
+        return False
+
+    def with_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        "The scores and a last row of cross-entropies, for less than the two would cost apart."
         raise NotImplementedError
 
 
@@ -64,6 +73,13 @@ class ClassScores(RowScores):
         own = torch.where(labelled, _at(pred, label), torch.nan)
         return torch.stack([own - best, (own - pred.logsumexp(1)).exp(), label.float(), rival.float()])
 
+    def gives_losses_of(self, axis: int, ignored: int) -> bool:
+        return self.form == "numbers" and ignored == self.ignored
+
+    def with_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        losses = F.cross_entropy(pred.float(), target.reshape(-1).long(), ignore_index=self.ignored, reduction="none")
+        return torch.cat([self(pred, target), losses[None]])
+
 
 @dataclass(frozen=True)
 class TagScores(RowScores):
@@ -95,6 +111,22 @@ class ValueScores(RowScores):
         return torch.stack([pred - given, output.float(), given, pred, given + output / torch.pi])
 
 
+_IN_CACHE = 1 << 17  # The host works on so many logits at a time, since a fresh copy of all would cost as much again
+
+
+def _are_within(labels: Tensor, classes: int) -> bool:
+    low, high = labels.aminmax()
+    return int(low) >= 0 and int(high) < classes
+
+
+def _soft_maximum(gaps: Tensor, labelled: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    "For each row, over its `labelled` positions: the log of the mean `exp(gaps)`, the largest gap, and where it is."
+    gaps = gaps if labelled is None else torch.where(labelled, gaps, -torch.inf)
+    gap, worst = gaps.max(1)
+    count = gaps.shape[1] if labelled is None else labelled.sum(1)
+    return gap + ((gaps - gap[:, None]).exp_().sum(1) / count).log(), gap, worst
+
+
 @dataclass(frozen=True)
 class PositionScores(RowScores):
     "The doubt of a row is a soft maximum, over its pixels or tokens, of how far the best logit is above the label's."
@@ -105,20 +137,40 @@ class PositionScores(RowScores):
     task, in_blocks = "positions", False
 
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
-        if self.axis is None:
-            labels, margins = _yes_or_no(pred, target, self.probabilities)
-            gaps, labelled = (-margins).clamp(min=0), margins != torch.inf
-        else:
-            pred = pred.movedim(self.axis, 1).flatten(2)
-            labels = target.to(pred.device).reshape(len(pred), -1).long()
-            labelled = (labels >= 0) & (labels < pred.shape[1]) & (labels != self.ignored)
-            gaps = pred.amax(1).float() - _at(pred, labels * labelled).float()
-        gaps = torch.where(labelled, gaps, -torch.inf)
-        gap, worst = gaps.max(1)
+        if self.axis is not None:
+            return self._of_classes(pred.movedim(self.axis, 1).flatten(2), target, with_losses=False)
+        labels, margins = _yes_or_no(pred, target, self.probabilities)
+        doubt, gap, worst = _soft_maximum((-margins).clamp(min=0), margins != torch.inf)
         given = _at(labels, worst)
-        if self.axis is None:
-            expected = torch.where(gap > 0, 1 - given, given)
-        else:
-            expected = pred.gather(2, worst.view(-1, 1, 1).expand(-1, pred.shape[1], 1)).argmax(1)[:, 0]
-        doubt = gaps.logsumexp(1) - labelled.sum(1).log()
-        return torch.stack([doubt, worst.float(), given.float(), expected.float(), torch.zeros_like(doubt)])
+        return torch.stack(
+            [doubt, worst.float(), given, torch.where(gap > 0, 1 - given, given), torch.zeros_like(doubt)]
+        )
+
+    def _of_classes(self, pred: Tensor, target: Tensor, with_losses: bool) -> Tensor:
+        "`pred` has axes of rows, classes and positions."
+        labels, classes = target.to(pred.device).reshape(len(pred), -1).long(), pred.shape[1]
+        labelled = None  # If all are, the masks are spared. Only the host can tell that without waiting
+        if not (labels.is_cpu and _are_within(labels, classes) and not 0 <= self.ignored < classes):
+            labelled = (labels >= 0) & (labels < classes) & (labels != self.ignored)
+        safe = labels if labelled is None else labels * labelled
+        rows = max(1, _IN_CACHE // pred[0].numel()) if pred.is_cpu else len(pred)
+        owns, gaps = [], []
+        for logits, own_labels in zip(torch.split(pred, rows), torch.split(safe, rows)):
+            logits = logits.log_softmax(1, torch.float32) if with_losses else logits  # The gaps stay the same
+            owns.append(_at(logits, own_labels).float())
+            gaps.append(logits.amax(1).float() - owns[-1])
+        doubt, _, worst = _soft_maximum(torch.cat(gaps), labelled)
+        expected = pred.gather(2, worst.view(-1, 1, 1).expand(-1, classes, 1)).argmax(1)[:, 0]
+        scores = [doubt, worst, _at(labels, worst), expected, torch.zeros_like(doubt)]
+        if with_losses and labelled is None:
+            scores.append(-torch.cat(owns).mean(1))
+        elif with_losses and labelled is not None:
+            scores.append(-torch.where(labelled, torch.cat(owns), 0).sum(1) / labelled.sum(1).clamp(min=1))
+        return torch.stack([score.float() for score in scores])
+
+    def gives_losses_of(self, axis: int, ignored: int) -> bool:
+        return (axis, ignored) == (self.axis, self.ignored)
+
+    def with_losses(self, pred: Tensor, target: Tensor) -> Tensor:
+        assert self.axis is not None
+        return self._of_classes(pred.movedim(self.axis, 1).flatten(2), target, with_losses=True)

@@ -264,10 +264,11 @@ class SkipEasy(SamplePolicy):
         budget, idx = _Budget.of(ctx), ctx.visits.idx[rows]
         weights, squares = _own_weights(idx, ctx), _squared_gradients(ctx, rows)
         is_drawn = budget.weights is not None
-        variance = variance_ratio(squares, weights, 1 / (1 + budget.skipped_per_visit) if is_drawn else 1)
+        stood_for = weights if self.budget == "auto" else weights ** (1 / _CORRECTION)
+        variance = variance_ratio(squares, weights, stood_for, 1 / (1 + budget.skipped_per_visit) if is_drawn else 1)
         if ctx.acts_in(ctx.epoch):
             ctx.report("variance", variance)
-        curve = calibration(self._smooth[idx], squares, weights)
+        curve = calibration(self._smooth[idx], squares, stood_for)
         self._curve = self._curve if curve is None else curve
         if self.budget == "auto":
             meant = budget.share ** (1 / _CAUTION - 1)

@@ -54,7 +54,7 @@ class Jitter(Callback):
 @pytest.mark.parametrize("change", [lambda: Jitter(1), lambda: MixUp(8.0)])
 def test_inputs_that_change_are_never_reused(change, capsys):
     assert as_without_the_cache(cbs=lambda: [change()]).reused == 0
-    assert "since the inputs change from epoch to epoch" in capsys.readouterr().out
+    assert "since what they are given changes from epoch to epoch" in capsys.readouterr().out
 
 
 def test_with_some_rows_augmented_the_others_are_reused():
@@ -67,6 +67,7 @@ EDITS = {
     "loaded weights": lambda model: model.first.load_state_dict({"bias": torch.ones(16)}, strict=False),
     "a sign": lambda model: model.first.bias.data.neg_(),
     "a setting": lambda model: setattr(model.second[1], "eps", 0.5),
+    "a setting, by very little": lambda model: setattr(model.second[1], "eps", 2e-5),
     "a new hook": lambda model: model.first.register_forward_hook(lambda module, x, out: out * 2),
 }
 
@@ -249,8 +250,56 @@ def test_a_convolutional_network_keeps_its_type_and_layout_in_any_precision(half
     assert "body.5" in ours.freeze.frozen and ours.reused > 200 and ours.learn.model.forms == {(TensorImage, True)}
 
 
-def test_batches_too_small_for_the_trial_are_computed():
+def test_batches_too_small_for_the_trial_are_computed(capsys):
     assert as_without_the_cache(dls=lambda: make_dls(bs=3), epochs=2).reused == 0
+    assert "since the batches have fewer than 4 rows" in capsys.readouterr().out
+
+
+class TimeFirst(nn.Module):
+    """Every text starts and ends with the same token, so those steps look alike in all batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.rnn, self.head = nn.Embedding(3, 8), nn.GRU(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        tokens = F.pad((x[:, 1:] > 0.7).long(), (1, 1), value=2)
+        return self.head(self.rnn(self.words(tokens.t()))[0][-1])
+
+
+class OneOutput(nn.GRU):
+    def forward(self, x):
+        return (super().forward(x)[0],)
+
+
+def test_steps_in_time_are_not_taken_for_rows():
+    def make():
+        model = TimeFirst()
+        model.rnn = OneOutput(8, 8)
+        return model
+
+    assert as_without_the_cache(make=make).reused == 0
+
+
+class Stashes(Deep):
+    def forward(self, x):
+        self.early = self.first(x[:, 1:])
+        return self.head(self.second(self.early))
+
+
+def test_a_tensor_that_the_model_sets_aside_has_every_row():
+    sizes = set()
+    fitted(Stashes, lambda: [Callback(before_backward=lambda cb: sizes.add(len(cb.learn.model.early)))])
+    assert sizes == {8}
+
+
+def test_a_model_that_changes_its_input_is_never_run_twice():
+    class Halves(Sometimes):
+        def forward(self, x):
+            x[:, 1:] /= 2
+            return super().forward(x)
+
+    assert as_without_the_cache(make=Halves).reused == 0
 
 
 @given(st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]), st.integers(0, 99))

@@ -83,7 +83,12 @@ def deep_from_scratch(learn):
     learn.model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2), nn.Linear(2, 96), *blocks, nn.Linear(96, 10))
 
 
-@pytest.mark.parametrize("prepare", [lambda learn: set_seed(0), deep_from_scratch])
+def with_a_norm_first(learn):
+    set_seed(0)
+    learn.model.insert(0, nn.BatchNorm2d(1))
+
+
+@pytest.mark.parametrize("prepare", [lambda learn: set_seed(0), deep_from_scratch, with_a_norm_first])
 def test_a_model_from_scratch_trains_exactly_as_without_it(prepare, capsys):
     (plain, ours), freeze = twins(prepare, lambda learn, cbs: learn.fit_one_cycle(3, 3e-3, cbs=cbs))
     assert freeze.frozen == {} and "froze nothing" in capsys.readouterr().out
@@ -111,12 +116,12 @@ def test_behind_a_head_of_zeros_it_waits_for_the_gradients_to_grow():
 
 
 @pytest.mark.parametrize("shape", [(16, 1, 3, 3), (64, 3, 7, 7), (512, 512), (30000, 16), (8, 8)])
-@pytest.mark.parametrize("init", [nn.init.normal_, nn.init.kaiming_uniform_, nn.init.orthogonal_])
+@pytest.mark.parametrize("init", [nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.orthogonal_])
 def test_a_new_layer_is_known_for_one(shape, init):
     set_seed(0)
     assert all(looks_random([init(torch.empty(shape))]) for _ in range(10))
     weights = init(torch.empty(shape))
-    assert not looks_random([weights + 2 * weights[0]])
+    assert not looks_random([weights + 2 * weights[0] - 3 * weights.mean()])
 
 
 def test_the_more_the_loss_has_fallen_the_more_it_freezes():
@@ -136,6 +141,34 @@ def test_the_more_the_loss_has_fallen_the_more_it_freezes():
         return fitted(make, dls=dls, epochs=24).freeze.frozen.get("head.1", 1000)
 
     assert frozen(6) < frozen(-1.5)
+
+
+@pytest.mark.parametrize("how", ["unfreeze", "raise the rate"])
+def test_layers_that_the_user_lets_train_in_mid_fit_do(how):
+    def let_train(cb):
+        if cb.epoch == 2:
+            assert freeze.frozen
+            cb.learn.unfreeze() if how == "unfreeze" else cb.opt.set_hyper("lr", 1e-2)
+
+    learn, freeze = settling_learner(), dyn.FreezeSettled()
+    before = learn.model.first.weight.detach().clone()
+    learn.freeze() if how == "unfreeze" else None
+    learn.fit(EPOCHS, 1e-2 if how == "unfreeze" else [0, 1e-2], cbs=[freeze, Callback(before_epoch=let_train)])
+    assert freeze.frozen == {} and (learn.model.first.weight - before).abs().max() > 0.05
+
+
+def test_a_model_may_take_the_gradient_of_its_input():
+    class Forces(Deep):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x.clone().requires_grad_()
+                return torch.autograd.grad(super().forward(x).square().sum(), x, create_graph=True)[0][:, 1:4]
+
+    ours = fitted(lambda: Forces(norm=False))
+    learn = settling_learner(lambda: Forces(norm=False))
+    learn.fit_one_cycle(EPOCHS, RATES, cbs=ByHand(ours.freeze.frozen))
+    assert ours.freeze.frozen
+    torch.testing.assert_close(ours.weights, parameters(learn), rtol=0, atol=2e-5)
 
 
 class Stop(Callback):
@@ -168,6 +201,7 @@ def test_a_learner_that_holds_it_predicts_finds_a_rate_exports_and_trains_again(
     learn = settling_learner(dls=make_datasets_dls(), cbs=(freeze := dyn.FreezeSettled(0.5)))
     learn.fit(EPOCHS, RATES, cbs=SaveModelCallback())
     frozen, preds = freeze.frozen, learn.get_preds()[0]
+    learn.tta()
     learn.lr_find(num_it=12, show_plot=False, suggest_funcs=None)
     assert freeze.frozen == frozen != {} and capsys.readouterr().out.count("FreezeSettled") == 1
     assert pickle.loads(pickle.dumps(dyn.FreezeSettled(0.5))).max_gb == 0.5

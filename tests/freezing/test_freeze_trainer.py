@@ -50,6 +50,13 @@ def test_it_is_the_stock_trainer_with_those_layers_frozen_by_hand(options):
     torch.testing.assert_close(ours, weights_of(stock.model), rtol=0, atol=5e-5)
 
 
+def test_neftune_goes_on_adding_its_noise():
+    trainer, modes = encoder_trainer(freeze := dyn.FreezeSettled(), neftune_noise_alpha=5), set()
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda module, args: modes.add(module.training))
+    trainer.train()
+    assert freeze.frozen and modes == {True} and freeze.state_dict()["reused"] == 0
+
+
 def test_in_bf16():
     (ours, frozen, reused), (computed, *_) = (trained(gb, bf16=True) for gb in (2, 0))
     assert FAMILIES["bert"] in frozen and reused > 30

@@ -341,6 +341,30 @@ def test_asking_for_the_quotas_leaves_no_trace_on_a_users_balancer():
     assert beside.asked == alone.asked > 0
 
 
+@pytest.mark.parametrize("budget", [0.5, 0.7])
+def test_a_fixed_budget_reports_the_noise_that_it_had(budget):
+    epochs = simulate(fixed(LOSSES), 8, auto=(easy := SkipEasy(budget)), n_epoch=8)
+    full = noise(np.arange(N), 1, LOSSES)
+    had = [noise(*epoch, LOSSES) / full for epoch in epochs]
+    np.testing.assert_allclose(easy.stats.by_epoch().variance[3:], had[3:], rtol=0.2)
+
+
+def test_a_figure_is_reported_once_an_epoch_and_only_after_it():
+    class Reports(SamplePolicy):
+        def update_state(self, ctx):
+            ctx.report("variance", 3)
+
+    class TooEarly(SamplePolicy):
+        def select(self, ctx):
+            ctx.report("size", 3)
+
+    with pytest.raises(ValueError, match="reported twice"):
+        simulate(fixed(LOSSES), company=[auto := Reports()])
+    assert len(auto.stats.by_epoch()) == 0
+    with pytest.raises(ValueError, match="in `update_state`"):
+        simulate(fixed(LOSSES), company=[TooEarly()])
+
+
 def test_a_misspelt_budget_names_auto():
     with pytest.raises(ValueError, match="`budget` must be 'auto'"):
         SkipEasy("Auto")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from fastai.callback.core import Callback
+from fastai.torch_core import find_bs
 
 from fastai_dynsample.adapters.learner.adapter import is_lr_find
 from fastai_dynsample.adapters.learner.loaders import View, ranks_of
@@ -25,13 +26,14 @@ from fastai_dynsample.freezing.state import Freezing
 def _outlook(learn: Any) -> Outlook:
     schedules = [cb.scheds["lr"] for cb in learn.cbs if is_a(cb, "ParamScheduler") and "lr" in cb.scheds]
     rows = [cb.n_acc for cb in learn.cbs if is_a(cb, "GradientAccumulation")]
-    group = max(1, rows[0] / len(learn.yb[0])) if rows and learn.yb else 1
+    group = max(1, rows[0] / find_bs(learn.yb)) if rows and learn.yb else 1
     progress = min(learn.pct_train, 1)
 
     def rate_at(share: float) -> float:
         return float(np.max(schedules[-1](min(share, 1)))) if schedules else 1.0
 
-    return Outlook(progress, learn.n_iter * learn.n_epoch / group, (1 - progress) * learn.n_epoch, rate_at)
+    rates = [float(hypers["lr"]) for hypers in learn.opt.hypers]
+    return Outlook(progress, learn.n_iter * learn.n_epoch / group, (1 - progress) * learn.n_epoch, rate_at, rates)
 
 # %% ../../../nbs/adapters/learner/freeze.ipynb #db57498e
 class FreezeSettled(Freezing, Callback):
@@ -66,9 +68,12 @@ class FreezeSettled(Freezing, Callback):
     def before_train(self) -> None:
         learn = self.learn
         self._freezer = self._freezer or Freezer(self, learn.model, ranks_of(learn), partial(_outlook, learn))
-        self.before_validate()
+        self._watch_loader()
 
     def before_validate(self) -> None:
+        self._watch_loader()
+
+    def _watch_loader(self) -> None:
         dl = self.learn.dl
         if self._freezer is not None:
             self.learn.dl = View(dl, partial(self._batches, dl), len(dl))

@@ -19,6 +19,7 @@ from fastai_dynsample.loading.collate import is_reordering
 from fastai_dynsample.measure.reach import Paths
 from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.sample_losses import MADE_IN_THE_MODEL, NoSampleLoss, SampleLosses
+from fastai_dynsample.measure.scores import RowScores
 from fastai_dynsample.measure.tasks import logits_in
 from fastai_dynsample.measure.unreduced import UnreducedLoss, sample_losses_of
 from fastai_dynsample.tensors.graphs import entrances_of
@@ -70,11 +71,14 @@ class BatchReporter:
             return losses
         return torch.lerp(self.sample_losses(learn.pred, mixer.yb1, bs), losses, mixer.lam.as_subclass(Tensor).float())
 
-    def report(self, bs: int, first: bool, shifted: bool) -> BatchResult:
+    def report(self, bs: int, first: bool, shifted: bool, scorer: RowScores | None = None) -> BatchResult:
         "The Learner's current batch of `bs` rows. `shifted` says that the training loss saw other logits."
         learn, losses = self.learn, None
         if self.uses_losses is not False:
             _check_size(learn, bs, 1 if self.axes is None else None)
+            known = self.sample_losses
+            if known is not None and known.loss_func is learn.loss_func and known.are_given_by(scorer, learn.pred):
+                return BatchResult(None, learn.pred, learn.yb, leaves_losses=True)
             try:
                 losses = self._losses(bs, shifted)
             except NoSampleLoss as error:

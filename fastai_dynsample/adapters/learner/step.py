@@ -155,7 +155,8 @@ class LearnerStep:
         if is_first:
             check_order(self.loaded_target, self.learn)
             self.data.catalog.check_labels(rows.idx, self.loaded_target)
-        result = self.reporter.report(len(rows.idx), is_first, shifted=self.epoch.draft.logit_shift is not None)
+        shifted, scorer = self.epoch.draft.logit_shift is not None, None if is_first else self.run.recorder.scorer
+        result = self.reporter.report(len(rows.idx), is_first, shifted, scorer)
         return replace(result, target=self.loaded_target) if is_first and len(self.learn.yb) == 1 else result
 
     def before_backward(self) -> None:

@@ -228,6 +228,8 @@ class PlainLoop(LoopSetUp):
             if wish_for_losses(self._run.policies):
                 raise ValueError("These policies use losses. Call `update(idx, losses)`, with one loss for each row.")
             return None
+        if type(losses) is Tensor and losses.shape == (bs,) and losses.dtype == torch.float32:
+            return bare(losses)
         result = as_losses(losses)
         _check_shape(result, bs)
         return result.reshape(bs).float()

@@ -36,4 +36,5 @@ def outlook_of(trainer: Any, usual: int) -> Outlook:
     def rate_at(share: float) -> float:
         return float(factors[-1](round(share * steps))) if factors else 1.0
 
-    return Outlook(min(progress, 1), steps, (1 - progress) * steps / usual, rate_at)
+    rates = [float(group["lr"]) for group in trainer.optimizer.param_groups]
+    return Outlook(min(progress, 1), steps, (1 - progress) * steps / usual, rate_at, rates)
