@@ -10,6 +10,7 @@ import torch
 
 from . import (
     faster,
+    fine_tunes,
     groups,
     long_tail,
     noise,
@@ -31,6 +32,7 @@ SUITES: dict[str, Suite] = {
     "rare": rare.runs,
     "groups": groups.runs,
     "faster": faster.runs,
+    "fine_tunes": fine_tunes.runs,
     "padding": padding.runs,
     "trainers": trainers.runs,
     "noise": noise.runs,

@@ -1,16 +1,16 @@
 """SkipEasy against full training, and against the baselines that cost the same."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from fastai.callback.data import PartialDL
 
-from fastai_dynsample import SampleByLoss, SamplePolicy, SkipEasy
+from fastai_dynsample import FreezeSettled, SampleByLoss, SamplePolicy, SkipEasy
 
-from .data import Data, fashion, flights
-from .public_data import banking, cifar
+from .data import Data, fashion, flights, weather
+from .public_data import banking, cifar, voices
 from .runs import Result, Run
 from .training import LR, gathering, learner, stock_vision_learner, train
 
@@ -19,6 +19,7 @@ HEADS: dict[str, Callable[[], Data]] = {
     "CIFAR-10, ResNet-18": partial(cifar, "clean", model="resnet18"),
     "CIFAR-10, DINOv2": partial(cifar, "clean"),
 }
+NEW_TABLES = {"weather": weather, "voices": voices}  # No default was chosen on these
 FINE_TUNES = {"fine_tune": (1500, 2000), "vision_learner": (8000, 4000)}  # Their training and test rows
 TUNED = 64, 1.5  # The batch size and factor on the learning rate that both SkipEasy and fewer epochs did best with
 
@@ -39,6 +40,7 @@ POLICIES: dict[str, Callable[[Any], Any]] = {
     "SkipEasy": SkipEasy,
     "SampleByLoss": lambda budget: SampleByLoss(frac=budget),
     "InfoBatch": lambda budget: InfoBatch(),
+    "FreezeSettled": lambda budget: FreezeSettled(),
 }
 
 
@@ -46,6 +48,8 @@ def task_data(task: str, seed: int, quick: bool) -> tuple[Data, int]:
     """A task's data, and the epochs of full training."""
     if task in HEADS:
         return HEADS[task](), 5
+    if task in NEW_TABLES:
+        return NEW_TABLES[task](), 12
     if task in FINE_TUNES:
         train_rows, test_rows = FINE_TUNES[task]
         data = fashion().rows(np.random.default_rng(seed).permutation(60_000)[:train_rows])
@@ -55,12 +59,8 @@ def task_data(task: str, seed: int, quick: bool) -> tuple[Data, int]:
     return fashion(quick) if name == "fashion" else flights(name), epochs
 
 
-@cache
 def run(task: str, method: str, budget: Any, seed: int, quick: bool) -> Result:
-    """Under a `budget` of 'auto', a baseline gets the passes that SkipEasy chose with the same seed."""
     data, epochs = task_data(task, seed, quick)
-    if budget == "auto" and method != "SkipEasy":
-        budget = run(task, "SkipEasy", budget, seed, quick)["passes"] / (epochs + (task in FINE_TUNES))
     bs, factor = TUNED if task.endswith("_tuned") else (None, 1)
     options: dict[str, Any] = {"pretrained": task == "fine_tune", "bs": bs}
     if method == "random subsets":
@@ -73,17 +73,18 @@ def run(task: str, method: str, budget: Any, seed: int, quick: bool) -> Result:
 
 
 def runs(quick: bool) -> Iterator[Run]:
-    equal = ["SkipEasy", "fewer epochs", "random subsets"]
-    auto: list[tuple[str, Any]] = [("full", 1.0), ("SkipEasy", "auto"), ("random subsets", "auto")]
-    basic = [*auto, *((method, 0.5) for method in equal)]
-    every = [*basic, ("SampleByLoss", 0.5), ("InfoBatch", 1.0)]
-    tasks = {"fashion": [*every, *((method, 1 / 3) for method in equal)]}
+    auto: list[tuple[str, Any]] = [("full", 1.0), ("SkipEasy", "auto")]
+    usual = [*auto, ("InfoBatch", 1.0), *((method, 0.5) for method in ("SkipEasy", "fewer epochs", "random subsets"))]
+    thirds = [(method, 1 / 3) for method in ("SkipEasy", "fewer epochs")]
+    long = [*usual, ("fewer epochs", 0.67)]
+    tasks = {"fashion": ([*long, *thirds, ("SampleByLoss", 0.5)], 1 if quick else 8)}  # The methods, and the seeds
     if not quick:
-        tasks |= {"fashion_tuned": [("full", 1.0), ("SkipEasy", 1 / 3), ("fewer epochs", 1 / 3)], "fashion_short": auto}
-        tasks |= {"late": every, "air_time": every, "late_short": basic, "fine_tune": basic}
-        tasks |= {"vision_learner": [*auto[:2], ("fewer epochs", "auto")]} | dict.fromkeys(HEADS, auto)
-    for task, methods in tasks.items():
-        for seed in range(1 if quick else 10 if task in HEADS else 5 if "fashion" in task else 3):
+        tasks |= {"fashion_tuned": (thirds, 8), "fashion_short": (auto, 8), "late_short": (auto, 5)}
+        tasks |= dict.fromkeys(["late", "air_time"], (long, 5)) | dict.fromkeys(["carrier", *NEW_TABLES], (long, 12))
+        tasks |= {"Banking77": (usual, 12)} | dict.fromkeys(list(HEADS)[1:], (auto, 12))
+        tasks |= dict.fromkeys(FINE_TUNES, ([*auto, ("FreezeSettled", 1.0)], 3))
+    for task, (methods, seeds) in tasks.items():
+        for seed in range(seeds):
             for method, budget in methods:
                 shown = budget if budget == "auto" else round(budget, 2)
                 key = {"task": task, "method": method, "budget": shown, "seed": seed}

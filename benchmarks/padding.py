@@ -18,22 +18,32 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from fastai_dynsample import BatchByLength, PlanSampler, SkipEasy
+from fastai_dynsample import BatchByLength, EpochSize, FreezeSettled, PlanSampler, SkipEasy
 
+from .faster import InfoBatch
 from .public_data import MINILM, found
 from .runs import Result, Run
-from .training import quiet, scores
+from .training import quiet, scores, seeds_here
 
 EPOCHS, BS, LRS = 4, 32, (2e-4, 1e-2)  # The learning rates of the body and the head
 MAX_TOKENS = 512  # About as many rows in the mean batch as `BS`
 
 Text = tuple[Tensor, int]
 
-METHODS: dict[str, Callable[[Any], list[Any]]] = {
+BATCHINGS: dict[str, Callable[[Any], list[Any]]] = {
     "random batches": lambda lengths: [],
     "BatchByLength": lambda lengths: [BatchByLength(lengths)],
     "BatchByLength, max_tokens": lambda lengths: [BatchByLength(lengths, max_tokens=MAX_TOKENS)],
-    "BatchByLength, SkipEasy('auto')": lambda lengths: [BatchByLength(lengths), SkipEasy("auto")],
+}
+# Each of these is added to BatchByLength
+EXTRAS: dict[str, Callable[[], list[Any]]] = {
+    "3 epochs": list,
+    "2 epochs": list,
+    "random halves": lambda: [EpochSize(5000)],
+    "InfoBatch": lambda: [InfoBatch()],
+    "freeze_to(1)": list,
+    "FreezeSettled": lambda: [FreezeSettled()],
+    "both": lambda: [SkipEasy("auto"), FreezeSettled()],
 }
 
 
@@ -88,10 +98,13 @@ def fit(train: list[Text], test: list[Text], method: str, seed: int, lrs: tuple[
         partial(OptimWrapper, opt=partial(torch.optim.AdamW, fused=True)),
         splitter=lambda model: [params(model.body), params(model.head)],
     )
+    if method == "freeze_to(1)":  # The embeddings, and three of the six layers
+        nn.ModuleList([learn.model.body.embeddings, *learn.model.body.encoder.layer[:3]]).requires_grad_(False)
     lengths, count = [len(tokens) for tokens, _ in train], CountTokens()
-    wall, cpu = time.perf_counter(), time.process_time()
-    quiet(learn).fit_one_cycle(EPOCHS, lrs, cbs=[*METHODS[method](lengths), count])
-    result = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+    cbs = BATCHINGS[method](lengths) if method in BATCHINGS else [BatchByLength(lengths), *EXTRAS[method]()]
+    start = time.process_time()
+    quiet(learn).fit_one_cycle(int(method[0]) if "epochs" in method else EPOCHS, lrs, cbs=[*cbs, count])
+    result = {"seconds": time.process_time() - start, "test_loss": float(learn.final_record[1])}
     accuracy = scores(*learn.get_preds(dl=learn.dls.valid))["accuracy"]
     return result | {"passes": count.rows / len(train), "tokens": count.tokens / sum(lengths), "accuracy": accuracy}
 
@@ -109,7 +122,7 @@ def padding(method: str, seed: int) -> Result:
     if method == "LengthGroupedSampler":
         batches: Any = np.split(list(LengthGroupedSampler(BS, lengths=lengths.tolist())), range(BS, len(lengths), BS))
     else:
-        batches = list(PlanSampler(len(lengths), BS, METHODS[method](lengths)))
+        batches = list(PlanSampler(len(lengths), BS, BATCHINGS[method](lengths)))
     return {"tokens": sum(len(idx) * lengths[idx].max() for idx in batches) / lengths.sum(), "steps": len(batches)}
 
 
@@ -117,5 +130,6 @@ def runs(quick: bool) -> Iterator[Run]:
     for seed in range(0 if quick else 3):  # Quick runs download nothing
         for method in "random batches", "LengthGroupedSampler", "BatchByLength", "BatchByLength, max_tokens":
             yield {"task": "padding", "method": method, "seed": seed}, partial(padding, method, seed)
-        for method in METHODS:
-            yield {"task": "fit", "method": method, "seed": seed}, partial(reported_fit, method, seed)
+    for device, seed in seeds_here(quick):
+        for method in *BATCHINGS, *EXTRAS:
+            yield {"task": "fit", "method": method, "device": device, "seed": seed}, partial(reported_fit, method, seed)

@@ -13,7 +13,7 @@ from fastai.layers import LinBnDrop
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat, MSELossFlat
 from fastai.tabular.model import TabularModel
-from fastai.torch_core import params, set_seed
+from fastai.torch_core import default_device, params, set_seed
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -126,6 +126,12 @@ def stock_vision_learner(data: Data, seed: int) -> Any:
 
     dls, loss_func = learner(data, seed, bs=64).dls, CrossEntropyLossFlat()
     return quiet(vision_learner(dls, resnet18, normalize=False, n_in=1, n_out=10, loss_func=loss_func))
+
+
+def seeds_here(quick: bool) -> list[tuple[str, int]]:
+    """For the fine-tunes, each with its device. A CPU takes hours over one, and gives the times. A GPU gives more."""
+    device = default_device().type
+    return [(device, seed) for seed in ([] if quick else [0] if device == "cpu" else range(1, 6))]
 
 
 class CountRows(Callback):

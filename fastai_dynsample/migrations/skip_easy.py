@@ -47,7 +47,7 @@ def rule_of_4c97c65(policies: Sequence[Any]) -> Iterator[None]:
         if policy.budget == "auto":
             vars(policy).update(
                 _own_needs=partial(_sizes, 1 - policy._curve[1, 0]),
-                _share_for=lambda enough: enough if enough < 0.97 else None,
+                _share_for=lambda enough, _: enough if enough < 0.97 else None,
                 _most_visits=lambda: 3,
             )
         else:

@@ -45,6 +45,7 @@ _FLAT = 1.5  # Unless the highest losses foretell so many times the squared grad
 _AUTO_MEMORY, _AUTO_MOST_VISITS = 0.6, 2
 _CAUTION = 0.75  # The power of the share that has a full epoch's noise. At 0.5, Adam would also move as far
 _WORTHWHILE, _ALIKE = 0.95, 0.97  # It starts to skip once it needs less than the first share, and stops past the second
+_LEAST_SAVING = 0.5  # In epochs, over the rest of the fit. It does not start for less
 _LEAST_MISS, _MOST_MISS = 0.8, 3  # The limits of the factor by which measured noise corrects the expected
 
 
@@ -191,16 +192,17 @@ class SkipEasy(SamplePolicy):
         # One rate for a group, so that the weights undo the rate at which it trains.
         return group_means(need, pick(ctx.whole_groups.codes, ctx.pool))
 
-    def _share_for(self, enough: float) -> float | None:
+    def _share_for(self, enough: float, epochs_left: float) -> float | None:
         "The share for 'auto', if `enough` is expected to have a full epoch's noise. None leaves the epoch alone."
         share = float(min(enough * self._miss, 1) ** _CAUTION)
-        # BatchNorm has learned the chosen samples' statistics, so it goes back to full epochs only by degrees.
-        return share if (enough < _ALIKE if self._is_skipping else share < _WORTHWHILE) else None
+        # BatchNorm fits itself to the chosen samples. So it begins only with time to adapt, and ends only by degrees.
+        is_worthwhile = share < _WORTHWHILE and (1 - share) * epochs_left >= _LEAST_SAVING
+        return share if (enough < _ALIKE if self._is_skipping else is_worthwhile) else None
 
     def _auto_share(self, ctx: Context) -> float:
         counts, _, codes = _by_class(ctx.natural_quotas or Quotas(None, np.ones(1)), ctx)
         budget, need = _Budget.of(ctx), self._needs(ctx)
-        share = self._share_for(enough_share(need, codes, counts))
+        share = self._share_for(enough_share(need, codes, counts), (ctx.n_epoch or math.inf) - ctx.epoch)
         budget.need, budget.is_left_alone = (None, True) if share is None else (need, False)
         return share or 1.0
 

@@ -117,6 +117,11 @@ def test_the_part_of_a_loss_that_is_chance_is_no_ground_for_skipping(chance):
     assert max(noise(*epoch, LOSSES) for epoch in short) < noise(*full, LOSSES) and sizes(short)[-1] < 0.85 * N
 
 
+@pytest.mark.parametrize("epochs, skips", [(3, False), (4, False), (5, True), (12, True)])
+def test_it_does_not_start_for_a_small_saving_or_late_in_a_fit(epochs, skips):
+    assert (min(sizes(simulate(fixed(LOSSES), epochs, n_epoch=epochs))) < N) == skips
+
+
 def test_an_epoch_that_was_noisier_than_foretold_makes_the_next_longer():
     def drifting(epoch, step, idx):  # The hard samples change at every second epoch
         return np.roll(LOSSES, epoch // 2)[idx]
