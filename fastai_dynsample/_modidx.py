@@ -2561,6 +2561,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_dynsample/loading/fastai_feed.py'),
                                                       'fastai_dynsample.loading.fastai_feed.FastaiFeed.__init__': ( 'loading/fastai_feed.html#fastaifeed.__init__',
                                                                                                                     'fastai_dynsample/loading/fastai_feed.py'),
+                                                      'fastai_dynsample.loading.fastai_feed.FastaiFeed.__iter__': ( 'loading/fastai_feed.html#fastaifeed.__iter__',
+                                                                                                                    'fastai_dynsample/loading/fastai_feed.py'),
                                                       'fastai_dynsample.loading.fastai_feed.FastaiFeed._collated': ( 'loading/fastai_feed.html#fastaifeed._collated',
                                                                                                                      'fastai_dynsample/loading/fastai_feed.py'),
                                                       'fastai_dynsample.loading.fastai_feed.FastaiFeed._filler': ( 'loading/fastai_feed.html#fastaifeed._filler',

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from fastai.data.load import DataLoader, SkipItemException
+from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
@@ -40,6 +41,18 @@ class FastaiFeed(DataLoader):
         self.stock_collate = author(dl, "create_batch") is not None and is_noop(dl, "before_batch")
         stock = all(author(dl, method) == "DataLoader" for method in ("create_item", "do_item", "retain"))
         self.whole = WholeBatches(dl.dataset) if stock and is_noop(dl, "after_item") else None
+
+    def __iter__(self) -> Iterator[Any]:
+        "With no workers or pinning, batches are made here, without the cost of torch's iterator."
+        if self.fake_l.num_workers or self.pin_memory:
+            yield from super().__iter__()
+            return
+        self.randomize()
+        self.before_iter()
+        self.get_idxs()
+        iter(tud.DataLoader(tud.Dataset(), sampler=()))  # That draws a seed, as the user's loader would
+        yield from self.create_batches(self.sample())
+        self.after_iter()
 
     def randomize(self) -> None:
         if self.plan is None or not self.plan.trains_padding:  # That plan is the loader's own order, already drawn
