@@ -16,11 +16,11 @@ from fastai.losses import CrossEntropyLossFlat
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastai_dynsample import IndexedDL, PlanLoader, SkipEasy, TrackSamples
+from fastai_dynsample import IndexedDL, PlanLoader, TrackSamples
 
 from .data import Data, fashion
 from .runs import Result, Run
-from .training import LR, learner, train
+from .training import LR, learner
 
 
 def compare(stock: Callable[[], object], ours: Callable[[], object], rounds: int) -> Result:
@@ -106,15 +106,6 @@ def fit(case: str, quick: bool, rival: Callable[[], Callback] | None = None) -> 
     return summary(np.array(times))
 
 
-def speed_up(budget: Any, quick: bool) -> Result:
-    """The CPU time of the whole Fashion-MNIST fit with SkipEasy three times, and without it twice in between."""
-    epochs = 2 if quick else 12
-    train(learner(fashion(True), 0), 1, [SkipEasy()])  # Warms up
-    fits = [train(learner(fashion(quick), 0), epochs, [] if i % 2 else [SkipEasy(budget)]) for i in range(5)]
-    ours, stock = (float(np.mean([fit["cpu_seconds"] for fit in fits[side::2]])) for side in (0, 1))
-    return {"stock": stock, "ours": ours, "speed_up": stock / ours}
-
-
 class Pairs:
     def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
         self.x, self.y = x, y
@@ -149,8 +140,6 @@ def plan_loader(case: str, quick: bool) -> Result:
 def runs(quick: bool) -> Iterator[Run]:
     for case in ("small CNN, stock loader", "small CNN, gathering loader", "segmentation", "control: no policy"):
         yield {"task": "fit", "case": case}, partial(fit, case, quick)
-    for budget in 0.5, "auto":
-        yield {"task": "speed_up", "budget": budget}, partial(speed_up, budget, quick)
     for case in ("TensorDataset, fastai", "TensorDataset, torch", "map-style, fastai", "map-style, torch", "Datasets"):
         yield {"task": "load", "case": case}, partial(load, case, quick)
     for case in ("TensorDataset", "map-style", "map-style, batches of 32", "map-style, 1 worker"):

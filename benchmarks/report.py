@@ -1,16 +1,13 @@
-"""Turns the results into the tables and the plot of the docs. Run it as a module to redraw the plot."""
+"""Turns the results into the tables of the docs."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.display import Markdown
 
 from .runs import RESULTS
-
-PLOT = RESULTS.parents[1] / "nbs" / "images" / "accuracy_against_passes.png"
 
 
 def load(suite: str, **only: Any) -> pd.DataFrame:
@@ -52,20 +49,35 @@ def hardware() -> Any:
     )
 
 
-def draw_plot() -> None:
-    runs, (figure, ax) = load("faster", task="fashion"), plt.subplots(figsize=(6.4, 3.8), layout="constrained")
-    runs["method"] = runs.method.replace(dict.fromkeys(["full", "fewer epochs"], "plain: 4, 6 and 12 epochs"))
-    runs.loc[(runs.method == "SkipEasy") & (runs.budget == "auto"), "method"] = "SkipEasy('auto')"
-    for (method, of_method), marker in zip(runs.groupby("method", sort=False), "os^Dv*", strict=True):
-        points = of_method.groupby(of_method.budget.astype(str))
-        mean = points[["passes", "accuracy"]].mean().assign(spread=points.accuracy.std()).sort_values("passes")
-        ax.errorbar(mean.passes, mean.accuracy, mean.spread, marker=marker, capsize=3, label=str(method))
-    ax.set(xlabel="passes over the training set", ylabel="test accuracy, %", title="Fashion-MNIST, 5 seeds")
-    ax.set_xlim(left=0)
-    ax.grid(alpha=0.3)
-    ax.legend(loc="lower right")
-    figure.savefig(PLOT, dpi=110, metadata={"Software": None})
+def against(runs: pd.DataFrame, usual: str) -> pd.DataFrame:
+    """A row for each task and method, beside that task's `usual` method. The time is that of the runs on a CPU."""
+    runs = runs.assign(seconds=runs.seconds.where(runs.device == "cpu") if "device" in runs else runs.cpu_seconds)
+    groups = runs.groupby(["task", "method"], sort=False)
+    found = groups[["accuracy", "test_loss", "passes", "seconds"]].mean().assign(seeds=groups.size())
+    found = found.assign(error=groups.accuracy.sem(), loss_error=groups.test_loss.sem()).reset_index()
+    base = found[found.method == usual].set_index("task").reindex(found.task).reset_index()
+    return found.assign(
+        usual=base.accuracy,
+        gain=found.accuracy - base.accuracy,
+        gain_error=(found.error**2 + base.error**2) ** 0.5,
+        loss_rise=100 * (found.test_loss / base.test_loss - 1),
+        share=100 * found.passes / base.passes,
+        time=100 * found.seconds / base.seconds,
+        faster=base.seconds / found.seconds,
+    )
 
 
-if __name__ == "__main__":
-    draw_plot()
+def of_faster() -> pd.DataFrame:
+    runs = load("faster")
+    named = runs.method.where(runs.budget == 1, runs.method + " " + runs.budget.astype(str))
+    tuned = runs.task == "fashion_tuned"
+    return against(
+        runs.assign(task=runs.task.mask(tuned, "fashion"), method=named.mask(tuned, named + ", tuned")), "full"
+    )
+
+
+def of_fine_tunes() -> pd.DataFrame:
+    text = (
+        load("padding", task="fit").assign(task="MiniLM on Banking77").replace({"method": {"random batches": "full"}})
+    )
+    return against(pd.concat([load("fine_tunes"), text], ignore_index=True), "full")

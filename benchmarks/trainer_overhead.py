@@ -22,6 +22,7 @@ from .trainers import dataset
 from .training import BS, LR, small_cnn
 
 GPT2 = "distilbert/distilgpt2"
+FORM = "none, but an empty callback and a loss for each row"  # What any sampler would need of Lightning
 
 
 def images(quick: bool) -> tuple[Tensor, Tensor]:
@@ -29,13 +30,17 @@ def images(quick: bool) -> tuple[Tensor, Tensor]:
     return x, y
 
 
-def under_lightning(tracks: bool, quick: bool) -> Fit:
+def under_lightning(policy: str, quick: bool) -> Fit:
     import lightning as L
 
     from fastai_dynsample.lightning import Sampling
 
+    tracks, has_the_form = policy == "TrackSamples", policy == FORM
+
     class Module(L.LightningModule):
         def training_step(self, batch: Any) -> Tensor:
+            if has_the_form:
+                return cross_entropy(self.net(batch[0]), batch[1], reduction="none").mean()
             if not tracks:
                 return cross_entropy(self.net(batch[0]), batch[1])
             (idx, x, y), loader = batch, self.trainer.train_dataloader
@@ -50,7 +55,9 @@ def under_lightning(tracks: bool, quick: bool) -> Fit:
     module, data = Module(), Pairs(*images(quick))
     module.net = small_cnn()
     off = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
-    trainer = L.Trainer(accelerator="cpu", max_epochs=2, callbacks=[Sampling()] * tracks, **off)
+    trainer = L.Trainer(
+        accelerator="cpu", max_epochs=2, callbacks=[Sampling()] * tracks + [L.Callback()] * has_the_form, **off
+    )
 
     def fit(give_way: Callable[[], None]) -> None:
         module.on_train_batch_end = lambda *_: give_way()
@@ -85,12 +92,12 @@ def task(model: str, quick: bool) -> tuple[nn.Module, int, Any, Any]:
     return hf.AutoModelForCausalLM.from_pretrained(GPT2), 4, None, rows
 
 
-def under_the_trainer(model: str, tracks: bool, quick: bool) -> Fit:
+def under_the_trainer(model: str, policy: str, quick: bool) -> Fit:
     import transformers as hf
 
     from fastai_dynsample.transformers import SamplingTrainer
 
-    net, bs, collator, rows = task(model, quick)
+    (net, bs, collator, rows), tracks = task(model, quick), policy == "TrackSamples"
     quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": True}
     args = hf.TrainingArguments(tempfile.gettempdir(), num_train_epochs=2, per_device_train_batch_size=bs, **quiet)
     trainer = (partial(SamplingTrainer, policies=TrackSamples()) if tracks else hf.Trainer)(net, args, collator, rows)
@@ -109,7 +116,7 @@ def overhead(trainer: str, model: str, policy: str, quick: bool) -> Result:
     make = under_lightning if trainer == "Lightning" else partial(under_the_trainer, model)
     times = []
     for i in range(2 if quick else 21 if model == "small CNN" else 5):
-        order, fits = 1 if i % 2 else -1, [make(False, quick), make(policy == "TrackSamples", quick)]
+        order, fits = 1 if i % 2 else -1, [make("none", quick), make(policy, quick)]
         times.append(in_lockstep(fits[::order])[::order])
     return summary(np.array(times))
 
@@ -118,6 +125,7 @@ def runs(quick: bool) -> Iterator[Run]:
     cases = [
         (trainer, "small CNN", policy) for trainer in ("Lightning", "Trainer") for policy in ("TrackSamples", "none")
     ]
+    cases += [("Lightning", "small CNN", FORM)]
     cases += [("Trainer", model, "TrackSamples") for model in ("MiniLM", "DistilGPT2")]
     for case in [] if quick else cases:  # The tests run these where the trainers are already imported
         yield dict(zip(("trainer", "model", "policy"), case)), partial(overhead, *case, quick)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from fastai_dynsample import BatchByLength, SkipEasy
+from fastai_dynsample import BatchByLength, FreezeSettled
 
 from .padding import BS, EPOCHS, LRS, texts
 from .public_data import MINILM
 from .runs import Result, Run
 
-METHODS = "Trainer", "Trainer, grouped by length", "BatchByLength, SkipEasy('auto')"
+METHODS = "Trainer", "Trainer, grouped by length", "BatchByLength, FreezeSettled"
 
 
 @cache
@@ -44,7 +44,7 @@ def fit(method: str, seed: int) -> Result:
     if "Trainer" not in method:
         from fastai_dynsample.transformers import SamplingTrainer
 
-        make = partial(SamplingTrainer, policies=[BatchByLength("length"), SkipEasy("auto")])
+        make = partial(SamplingTrainer, policies=[BatchByLength("length"), FreezeSettled()])
     with tempfile.TemporaryDirectory() as folder:
         args = hf.TrainingArguments(
             folder,

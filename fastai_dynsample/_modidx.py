@@ -2973,8 +2973,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_dynsample/measure/scores.py'),
                                                  'fastai_dynsample.measure.scores.ValueScores.__call__': ( 'measure/scores.html#valuescores.__call__',
                                                                                                            'fastai_dynsample/measure/scores.py'),
-                                                 'fastai_dynsample.measure.scores._are_within': ( 'measure/scores.html#_are_within',
-                                                                                                  'fastai_dynsample/measure/scores.py'),
                                                  'fastai_dynsample.measure.scores._at': ( 'measure/scores.html#_at',
                                                                                           'fastai_dynsample/measure/scores.py'),
                                                  'fastai_dynsample.measure.scores._soft_maximum': ( 'measure/scores.html#_soft_maximum',

@@ -22,7 +22,7 @@ from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.freezing.cache import Cache
 from fastai_dynsample.freezing.credit import StepWatch
 from fastai_dynsample.freezing.holding import cut_behind, held_still, is_compiled, norm_origins, settle_norms, tie_to
-from fastai_dynsample.freezing.rule import FIRST_STEPS, Outlook
+from fastai_dynsample.freezing.rule import FIRST_STEPS, LAST_STEPS, Outlook
 from fastai_dynsample.freezing.stages import Stages, tracing
 from fastai_dynsample.freezing.state import FreezeState, Freezing
 from fastai_dynsample.tensors.trials import own_model
@@ -182,12 +182,11 @@ class Freezer:
         state = self.state
         if stages.hides_gradients:
             return "froze nothing, since layers run without gradients. Give any checkpointing `use_reentrant=False`."
+        if len(stages.names) < 2:
+            return "found no layers to freeze."
         if not self.depth:
-            return (
-                "froze nothing, since the first layers still mattered."
-                if len(stages.names) > 1
-                else "found no layers to freeze."
-            )
+            is_short = state.evidence.steps <= FIRST_STEPS + LAST_STEPS
+            return f"froze nothing, since {'the fit was too short' if is_short else 'the first layers still mattered'}."
         ends = {step: name for name, step in self.owner.frozen.items()}
         parts = [f"up to `{name}` from step {step}" for step, name in ends.items()]
         done = f"froze the layers {', '.join(parts if len(parts) < 4 else [parts[0], '...', parts[-1]])}."

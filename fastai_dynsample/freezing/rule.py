@@ -35,7 +35,7 @@ class Outlook:
 
 
 FIRST_STEPS = 8  # Each is watched, and nothing is frozen before them
-_LAST_STEPS = 24  # Nor in these, since later BatchNorm layers need so many to follow a change
+LAST_STEPS = 24  # Nor in these, since later BatchNorm layers need so many to follow a change
 _MOST_LOOKS = 100  # In the rest of a fit
 _QUICK, _SLOW = 0.25, 0.1  # The weight of a new look in the two averages
 _GROWING = 1.15  # The quick average over the slow one, from which a share is still on its way up
@@ -86,7 +86,7 @@ class Evidence:
 
     def settle(self, outlook: Outlook, depth: int, are_random: list[bool]) -> int:
         "How many leading stages have too little left to do, given that `depth` are frozen."
-        if self.looks < FIRST_STEPS or (1 - outlook.progress) * outlook.steps < _LAST_STEPS:
+        if self.looks < FIRST_STEPS or (1 - outlook.progress) * outlook.steps < LAST_STEPS:
             return depth
         last = int(np.flatnonzero(self.shares)[-1])  # Something must train
         if self.shares[depth:last].sum() > _GROWING * self.slow_shares[depth:last].sum():  # As behind a head of zeros

@@ -114,17 +114,10 @@ class ValueScores(RowScores):
 _IN_CACHE = 1 << 17  # The host works on so many logits at a time, since a fresh copy of all would cost as much again
 
 
-def _are_within(labels: Tensor, classes: int) -> bool:
-    low, high = labels.aminmax()
-    return int(low) >= 0 and int(high) < classes
-
-
-def _soft_maximum(gaps: Tensor, labelled: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    "For each row, over its `labelled` positions: the log of the mean `exp(gaps)`, the largest gap, and where it is."
-    gaps = gaps if labelled is None else torch.where(labelled, gaps, -torch.inf)
-    gap, worst = gaps.max(1)
-    count = gaps.shape[1] if labelled is None else labelled.sum(1)
-    return gap + ((gaps - gap[:, None]).exp_().sum(1) / count).log(), gap, worst
+def _soft_maximum(gaps: Tensor, left_out: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    "Over each row's `count` positions: the log of the mean `exp(gaps)`, the top gap and its place. It spoils `gaps`."
+    gap, worst = gaps.masked_fill_(left_out, -torch.inf).max(1)
+    return gap + (gaps.sub_(gap[:, None]).exp_().sum(1) / count).log(), gap, worst
 
 
 @dataclass(frozen=True)
@@ -140,7 +133,8 @@ class PositionScores(RowScores):
         if self.axis is not None:
             return self._of_classes(pred.movedim(self.axis, 1).flatten(2), target, with_losses=False)
         labels, margins = _yes_or_no(pred, target, self.probabilities)
-        doubt, gap, worst = _soft_maximum((-margins).clamp(min=0), margins != torch.inf)
+        left_out = margins == torch.inf
+        doubt, gap, worst = _soft_maximum((-margins).clamp(min=0), left_out, labels.shape[1] - left_out.sum(1))
         given = _at(labels, worst)
         return torch.stack(
             [doubt, worst.float(), given, torch.where(gap > 0, 1 - given, given), torch.zeros_like(doubt)]
@@ -149,23 +143,20 @@ class PositionScores(RowScores):
     def _of_classes(self, pred: Tensor, target: Tensor, with_losses: bool) -> Tensor:
         "`pred` has axes of rows, classes and positions."
         labels, classes = target.to(pred.device).reshape(len(pred), -1).long(), pred.shape[1]
-        labelled = None  # If all are, the masks are spared. Only the host can tell that without waiting
-        if not (labels.is_cpu and _are_within(labels, classes) and not 0 <= self.ignored < classes):
-            labelled = (labels >= 0) & (labels < classes) & (labels != self.ignored)
-        safe = labels if labelled is None else labels * labelled
+        safe = labels.clamp(0, classes - 1)
+        left_out = (safe != labels) | (labels == self.ignored) if 0 <= self.ignored < classes else safe != labels
+        count = labels.shape[1] - left_out.sum(1, dtype=torch.int32)
         rows = max(1, _IN_CACHE // pred[0].numel()) if pred.is_cpu else len(pred)
         owns, gaps = [], []
         for logits, own_labels in zip(torch.split(pred, rows), torch.split(safe, rows)):
             logits = logits.log_softmax(1, torch.float32) if with_losses else logits  # The gaps stay the same
             owns.append(_at(logits, own_labels).float())
             gaps.append(logits.amax(1).float() - owns[-1])
-        doubt, _, worst = _soft_maximum(torch.cat(gaps), labelled)
+        doubt, _, worst = _soft_maximum(torch.cat(gaps), left_out, count)
         expected = pred.gather(2, worst.view(-1, 1, 1).expand(-1, classes, 1)).argmax(1)[:, 0]
         scores = [doubt, worst, _at(labels, worst), expected, torch.zeros_like(doubt)]
-        if with_losses and labelled is None:
-            scores.append(-torch.cat(owns).mean(1))
-        elif with_losses and labelled is not None:
-            scores.append(-torch.where(labelled, torch.cat(owns), 0).sum(1) / labelled.sum(1).clamp(min=1))
+        if with_losses:
+            scores.append(-torch.cat(owns).masked_fill_(left_out, 0).sum(1) / count.clamp(min=1))
         return torch.stack([score.float() for score in scores])
 
     def gives_losses_of(self, axis: int, ignored: int) -> bool:

@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai import losses as fl
-from support import fit, make_datasets_dls, make_learner
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from support import fit, make_datasets_dls, make_learner, quiet
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from fastai_dynsample import PruneSamples, SamplePolicy, TrackSamples, UnreducedLoss
 
@@ -218,3 +221,19 @@ def test_a_loss_that_squeezes_has_a_value_for_each_sample(kind, reduction):
     for rows in slice(6), slice(2, 5):
         wrapper(pred[rows], y[rows])
         torch.testing.assert_close(wrapper.losses, each(pred, y)[rows])
+
+
+@pytest.mark.parametrize("ignored", [-100, 1])
+@pytest.mark.parametrize("shape, axis", [((), -1), ((5,), -1), ((5,), 1), ((64, 70), 1)])
+def test_losses_that_come_with_the_scores_are_those_of_each_row_alone(shape, axis, ignored):
+    """After the first batch, a plain cross-entropy is worked out along with the scores."""
+    torch.manual_seed(0)
+    logits, y = 5 * torch.randn(24, 4, *shape), torch.randint(4, (24, *shape))
+    y[torch.rand(y.shape) < 0.2], y[3] = ignored, ignored
+    model = nn.Linear(1, 1)
+    model.forward = lambda x: x + 0 * model.bias
+    loader = TfmdDL(TensorDataset(logits.movedim(1, axis), y), 8, num_workers=0)
+    loss_func = fl.CrossEntropyLossFlat(axis=axis, ignore_index=ignored)
+    quiet(Learner(DataLoaders(loader, loader, device="cpu"), model, loss_func)).fit(2, 0, cbs=(track := TrackSamples()))
+    want = [F.cross_entropy(a[None], b[None], ignore_index=ignored).nan_to_num() for a, b in zip(logits, y)]
+    torch.testing.assert_close(torch.tensor(track.stats.loss), torch.stack(want))

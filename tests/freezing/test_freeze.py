@@ -95,6 +95,10 @@ def test_a_model_from_scratch_trains_exactly_as_without_it(prepare, capsys):
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_fit_of_a_few_steps_is_left_alone(capsys):
+    assert fitted(epochs=2).freeze.frozen == {} and "since the fit was too short" in capsys.readouterr().out
+
+
 def test_first_layers_that_do_the_work_are_not_frozen():
     learn, freeze = settling_learner(), dyn.FreezeSettled()
     learn.fit(10, 1e-2)

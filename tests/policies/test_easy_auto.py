@@ -285,7 +285,7 @@ def test_the_column_the_saving_and_the_schedule_follow_what_trained(options, dro
 
 def test_what_one_fit_learned_shortens_the_first_epoch_of_the_next():
     learn, spy = make_learner(make_dls(300)), Spy()
-    learn.fine_tune(2, 0.05, freeze_epochs=3, cbs=[SkipEasy("auto"), spy])
+    learn.fine_tune(6, 0.05, freeze_epochs=3, cbs=[SkipEasy("auto"), spy])
     assert len(spy.rows(0)) == 300 > len(spy.rows(3))
 
 
