@@ -17,9 +17,15 @@ from fastai_dynsample.freezing.stages import Stages
 from fastai_dynsample.tensors.walking import tensors_in
 
 # %% ../../nbs/freezing/cache.ipynb #dfc12869
-_MOST_STARTS = 6  # Enough to get past a transformer's embeddings
+_MOST_STARTS = 4
 _FEW = 0.05  # If so small a share of the kept rows is met again in an epoch, it keeps no more
 _MOST = 0.75  # Of the data
+
+
+def _multiplies(unit: nn.Module) -> bool:
+    "Has it a matrix that is no table of embeddings? Checking such a table at each batch costs more than reading it."
+    layers = (part for part in unit.modules() if not isinstance(part, nn.Embedding))
+    return any(parameter.ndim > 1 for part in layers for parameter in part.parameters(recurse=False))
 
 
 class Cache:
@@ -28,10 +34,12 @@ class Cache:
     def __init__(self, model: nn.Module, stages: Stages, depth: int) -> None:
         self.depth, self.model, self.store = depth, model, Store()
         calls = stages.calls_up_to(depth)
-        starts = [name for name in stages.names[:depth] if stages.calls.count(name) == 1][:_MOST_STARTS]
+        costly = [name for name in stages.names[:depth] if _multiplies(model.get_submodule(name))]
+        starts = [name for name in costly if stages.calls.count(name) == 1][:_MOST_STARTS]
         # The longest first. The stages before a span's start are computed each time
         self.spans = [[model.get_submodule(name) for name in calls[calls.index(start) :]] for start in starts]
-        self.why_not = "" if self.spans else "the frozen layers run more than once in a batch"
+        no_span = "the frozen layers run more than once in a batch" if costly else "it is as quick to compute"
+        self.why_not = "" if self.spans else no_span
         self.hooks: int | None = None  # How many the span had when it passed its trial
         self.batches = self.rows = self.reused = self.kept_before = 0  # In this epoch
         self.passes = 0.0  # Over the data, in the earlier ones

@@ -250,6 +250,15 @@ def test_a_convolutional_network_keeps_its_type_and_layout_in_any_precision(half
     assert "body.5" in ours.freeze.frozen and ours.reused > 200 and ours.learn.model.forms == {(TensorImage, True)}
 
 
+def test_embeddings_alone_are_not_worth_keeping(capsys):
+    def make():
+        model = TimeFirst()
+        model.head.rnn = model.rnn  # So that it has the head's learning rate
+        return model
+
+    assert list(fitted(make).freeze.frozen) == ["words"] and "as quick to compute" in capsys.readouterr().out
+
+
 def test_batches_too_small_for_the_trial_are_computed(capsys):
     assert as_without_the_cache(dls=lambda: make_dls(bs=3), epochs=2).reused == 0
     assert "since the batches have fewer than 4 rows" in capsys.readouterr().out
