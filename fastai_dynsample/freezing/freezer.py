@@ -193,5 +193,5 @@ class Freezer:
         if state.reused:
             return f"{done} It reused their output for {state.reused:,} rows."
         cache = self.caches.get(True)
-        why = self.no_cache or ("" if cache is None or cache.is_keeping else cache.why_not)
-        return f"{done} It kept none of their output, since {why}." if why else done
+        why = self.no_cache or ("" if cache is None else "no input came again" if cache.is_keeping else cache.why_not)
+        return f"{done} It reused none of their output, since {why}." if why else done

@@ -162,7 +162,7 @@ def test_layers_whose_inner_outputs_are_needed_are_not_skipped(make):
 
 def test_it_says_why_it_only_freezes(capsys):
     fitted(Twice)
-    assert "It kept none of their output, since the frozen layers run more than once" in capsys.readouterr().out
+    assert "It reused none of their output, since the frozen layers run more than once" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("keeps", [lambda out: out, lambda out: out.mean(1).tolist(), len])
