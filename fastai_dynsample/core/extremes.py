@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastai_dynsample.core.budget import some
 from fastai_dynsample.core.checks import Array, warn
-from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits, forget, store_of
+from fastai_dynsample.core.stats import SampleStats, Visits, forget, store_of
 
 # %% ../../nbs/core/extremes.ipynb #7eb611f7
 _FEWEST = 16  # Fewer values do not show what is ordinary
@@ -21,7 +22,7 @@ _LARGE_LOSS, _LARGE_LOGIT = 100, 30  # Ordinary classification stays below these
 
 
 def _some(values: Array) -> Array:
-    values = values[:: 1 + len(values) // CHUNK]
+    values = some(values)
     return np.asarray(values[np.isfinite(values)], np.float64)
 
 
@@ -121,12 +122,12 @@ def screened(stats: SampleStats, visits: Visits) -> Visits:
     "`visits` as they are to be recorded. If the history turns out to be what was extreme, its averages start again."
     levels, is_worse, of_losses, of_scores = store_of(stats).levels, True, "ordinary", "ordinary"
     if visits.loss is not None:
-        some, level = visits.idx[:: 1 + len(visits.idx) // CHUNK], _level(visits.loss)
-        is_worse = level > _WORSE * _level(store_of(stats).read("loss")[some])
+        idx, level = some(visits.idx), _level(visits.loss)
+        is_worse = level > _WORSE * _level(store_of(stats).read("loss")[idx])
         of_losses = _judge(levels, "loss", level, _LOSSES, is_worse)
     scores = visits.scores if visits.doubts is None else visits.doubts
     if scores is not None:
-        against = scores[0, :: 1 + len(visits.idx) // CHUNK] * (-1 if visits.task == "classes" else 1)
+        against = some(scores[0]) * (-1 if visits.task == "classes" else 1)
         level, scale = (_level(against), _MISSES) if visits.task == "values" else (_level(against.clip(0)), _LOGITS)
         of_scores = _judge(levels, visits.task, level, scale, is_worse)
         tame_scores(visits)

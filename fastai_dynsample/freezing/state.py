@@ -25,7 +25,6 @@ _VERSION = 1
 _RAISED = 1.5
 
 
-#| exporti
 @dataclass(eq=False)
 class FreezeState:
     "What one fit has found out and decided. A checkpoint holds it."
