@@ -12,7 +12,7 @@ from fastai.callback.core import Callback
 from fastai.callback.data import PartialDL
 from fastai.torch_core import set_seed
 
-from fastai_dynsample import FreezeSettled, SkipEasy
+from fastai_dynsample import FreezeSettled
 
 from .faster import InfoBatch
 from .public_data import cifar_folder, cifar_table, imagenette_folder
@@ -21,8 +21,7 @@ from .training import CountRows, quiet, scores, seeds_here
 
 EPOCHS = 4
 TASKS = "Imagenette, augmented", "Imagenette", "CIFAR-10, augmented", "CIFAR-10"
-PLAIN = "full", "3 epochs", "2 epochs", "1 epoch", "random halves", "InfoBatch", "freeze_to(1)"
-OURS = "FreezeSettled", "both"  # The second adds SkipEasy('auto')
+METHODS = "full", "3 epochs", "2 epochs", "1 epoch", "random halves", "InfoBatch", "freeze_to(1)", "FreezeSettled"
 
 
 class FirstGroupFrozen(Callback):
@@ -38,7 +37,6 @@ def callbacks(method: str) -> list[Any]:
         "InfoBatch": [InfoBatch()],
         "freeze_to(1)": [FirstGroupFrozen()],
         "FreezeSettled": [FreezeSettled()],
-        "both": [SkipEasy("auto"), FreezeSettled()],
     }
     return made.get(method, [])
 
@@ -90,5 +88,5 @@ def fit(task: str, method: str, seed: int) -> Result:
 def runs(quick: bool) -> Iterator[Run]:
     for device, seed in seeds_here(quick):
         for task in TASKS:
-            for method in *PLAIN, *OURS:
+            for method in METHODS:
                 yield {"task": task, "method": method, "device": device, "seed": seed}, partial(fit, task, method, seed)

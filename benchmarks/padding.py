@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from fastai_dynsample import BatchByLength, EpochSize, FreezeSettled, PlanSampler, SkipEasy
+from fastai_dynsample import BatchByLength, EpochSize, FreezeSettled, PlanSampler
 
 from .faster import InfoBatch
 from .public_data import MINILM, found
@@ -43,7 +43,6 @@ EXTRAS: dict[str, Callable[[], list[Any]]] = {
     "InfoBatch": lambda: [InfoBatch()],
     "freeze_to(1)": list,
     "FreezeSettled": lambda: [FreezeSettled()],
-    "both": lambda: [SkipEasy("auto"), FreezeSettled()],
 }
 
 

@@ -20,7 +20,6 @@ LOOKS = {  # For each line of the legend: what the names of its methods match, i
     "the same, half the batch size": (r"SkipEasy .*tuned", "tab:green", "d"),
     "SkipEasy('auto')": ("SkipEasy auto", "tab:blue", "D"),
     "FreezeSettled": ("FreezeSettled", "tab:red", "*"),
-    "FreezeSettled and SkipEasy('auto')": ("both", "tab:orange", "*"),
 }
 
 

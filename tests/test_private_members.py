@@ -19,9 +19,7 @@ MEMBERS = {  # Each is a path from one of `owners()`
     "torch._C._current_graph_task_id": "adapters/loop/backward_watch",
     "torch._dynamo": "adapters/loop/calls",
     "torch.autograd._get_sequence_nr": "tensors/graphs",
-    "torch.nn.modules.batchnorm._BatchNorm": (
-        "adapters/learner/examination freezing/holding freezing/proof freezing/stages"
-    ),
+    "torch.nn.modules.batchnorm._BatchNorm": "tensors/trials freezing/holding freezing/stages",
     "torch.utils.data.DataLoader._get_iterator": "adapters/loop/prefetch",
     "Tensor._base": "tensors/graphs",
     "Module._buffers": "tensors/trials freezing/proof adapters/learner/checkpoint/describing",

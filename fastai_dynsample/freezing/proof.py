@@ -15,13 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from fastai_dynsample.freezing.span import Pass, Store, Unkeepable, are_close
 from fastai_dynsample.tensors.devices import device_in
 from fastai_dynsample.tensors.packing import checksum
-from fastai_dynsample.tensors.trials import attempt, untouched
+from fastai_dynsample.tensors.trials import attempt, still_norms, untouched
 from fastai_dynsample.tensors.walking import mapped, take_rows, tensors_in
 
 # %% ../../nbs/freezing/proof.ipynb #9595c2e8
@@ -78,9 +77,7 @@ def objection(model: nn.Module, units: list[nn.Module], args: Any, kwargs: Any) 
     def run(batches: list[list[int]], keeps: bool) -> list[Tensor]:
         "For the last of these batches of rows: the output, and what the model has set aside, as for the loss."
         with untouched(device, model), torch.no_grad(), _watching_hooks(units if keeps else []):
-            for layer in model.modules():
-                if isinstance(layer, _BatchNorm):  # Across ranks it would wait for the others
-                    layer.training = False
+            still_norms(model)
             for few in batches:
                 given, step = take_rows((args, kwargs), torch.tensor(few), rows), Pass(units, store, math.inf)
                 some_args, some_kwargs = mapped(given, Tensor.clone)

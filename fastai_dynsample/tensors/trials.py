@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -161,6 +162,13 @@ def own_model(model: nn.Module) -> nn.Module:
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         return own_model(model.module)
     return own_model(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
+
+
+def still_norms(model: nn.Module) -> None:
+    "Under `untouched`, put BatchNorm layers in eval mode. Across ranks they would wait for the others."
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.training = False
 
 
 def autocast_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:

@@ -30,17 +30,26 @@ from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.measure.loss_facts import LossFacts
 
 # %% ../../../nbs/adapters/learner/adapter.ipynb #15738989
-class Resumer(Callback):
+def is_lr_find(learn: Any) -> bool:
+    "Is this fit only the trial of `lr_find`, or of a rate finder that is built on it?"
+    return "lr_finder" in vars(learn) or any(is_a(cb, "LRFinder") for cb in learn.cbs)
+
+
+class FitCallback(Callback):
+    "A callback that hears only real fits, and so not `validate`, `get_preds` or `lr_find`."
+
+    def __call__(self, event_name: str) -> None:
+        learn = self.learn
+        if hasattr(type(self), event_name) and self.run and not (learn.lock.locked() or is_lr_find(learn)):
+            getattr(self, event_name)()
+
+
+class Resumer(FitCallback):
     "A callback that has a say before each training epoch is planned."
 
     def before_plan(self, adapter: "LearnerAdapter | None") -> Bookmark:
         "Where the epoch is to start. It may load the run's state, or cancel the epoch."
         raise NotImplementedError
-
-
-def is_lr_find(learn: Any) -> bool:
-    "Is this fit only the trial of `lr_find`, or of a rate finder that is built on it?"
-    return "lr_finder" in vars(learn) or any(is_a(cb, "LRFinder") for cb in learn.cbs)
 
 
 def _is_frozen_start(learn: Any) -> bool:

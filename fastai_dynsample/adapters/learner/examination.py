@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.core.checks import Array
@@ -22,7 +21,7 @@ from fastai_dynsample.engine.hooks import Policy
 from fastai_dynsample.measure.reach import Paths, PathShapes, uses_the_batch
 from fastai_dynsample.tensors.devices import device_in
 from fastai_dynsample.tensors.graphs import entrances_of, moment
-from fastai_dynsample.tensors.trials import attempt, autocast_now, own_model, untouched
+from fastai_dynsample.tensors.trials import attempt, autocast_now, own_model, still_norms, untouched
 from fastai_dynsample.tensors.walking import Axes, are_batch_first, take_rows, tensors_in
 
 # %% ../../../nbs/adapters/learner/examination.ipynb #32cfb566
@@ -76,9 +75,7 @@ class Examination:
         axes = None if are_batch_first(batch, self.batch_axes, self.bs) else self.batch_axes
         few, model = take_rows(batch, torch.tensor(rows), self.bs, axes), own_model(learn.model)
         with untouched(self.device, model, learn, self.loss_func, *self.callbacks, *self.later), self.autocast():
-            for layer in model.modules():
-                if isinstance(layer, _BatchNorm):  # Across ranks it would wait for the others
-                    layer.training = False
+            still_norms(model)
             learn.model, learn.xb, learn.yb = model, few[: len(learn.xb)], few[len(learn.xb) :]
             learn.pred = model(*learn.xb)
             for cb in self.callbacks:

@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from fastai.callback.core import Callback
 from fastai.torch_core import find_bs
 
-from fastai_dynsample.adapters.learner.adapter import is_lr_find
+from fastai_dynsample.adapters.learner.adapter import FitCallback
 from fastai_dynsample.adapters.learner.loaders import View, ranks_of
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.freezing.freezer import Freezer
@@ -36,7 +35,7 @@ def _outlook(learn: Any) -> Outlook:
     return Outlook(progress, learn.n_iter * learn.n_epoch / group, (1 - progress) * learn.n_epoch, rate_at, rates)
 
 # %% ../../../nbs/adapters/learner/freeze.ipynb #db57498e
-class FreezeSettled(Freezing, Callback):
+class FreezeSettled(Freezing, FitCallback):
     "Freezes the first layers once their training no longer matters, and reuses their output for inputs that recur."
 
     order = 1001  # After every callback that changes a batch or a gradient, and after Checkpoint has set the loader
@@ -49,12 +48,6 @@ class FreezeSettled(Freezing, Callback):
         super().__init__(max_gb)
         self._freezer: Freezer | None = None
         self._batch = ExitStack()
-
-    def __call__(self, event_name: str) -> None:
-        "`validate`, `get_preds` and `lr_find` are not part of the fit."
-        learn = self.learn
-        if hasattr(type(self), event_name) and self.run and not learn.lock.locked() and not is_lr_find(learn):
-            getattr(self, event_name)()
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Under Hugging Face, pass FreezeSettled in the `policies` of a SamplingTrainer.")

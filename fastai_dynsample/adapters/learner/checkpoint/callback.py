@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fastai_dynsample.adapters.learner.adapter import LearnerAdapter, Resumer, is_lr_find
+from fastai_dynsample.adapters.learner.adapter import LearnerAdapter, Resumer
 from fastai_dynsample.adapters.learner.checkpoint.experiment import GROUPS
 from fastai_dynsample.adapters.learner.checkpoint.file import Saving
 from fastai_dynsample.adapters.learner.checkpoint.fit import ResumableFit
@@ -49,12 +49,6 @@ class Checkpoint(Resumer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = from_pickle("Checkpoint", state)
         self.__dict__.update(state, _unsaved={}, _fit=None, _fits=[], _was_interrupted=False, _learner=None)
-
-    def __call__(self, event_name: str) -> None:
-        "`validate`, `get_preds` and `lr_find` are not part of the fit."
-        learn = self.learn
-        if hasattr(type(self), event_name) and self.run and not (learn.lock.locked() or is_lr_find(learn)):
-            getattr(self, event_name)()
 
     def before_fit(self) -> None:
         if self._fit is not None:
