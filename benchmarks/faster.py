@@ -8,11 +8,12 @@ import numpy as np
 from fastai.callback.data import PartialDL
 
 from fastai_dynsample import FreezeSettled, SampleByLoss, SamplePolicy, SkipEasy
+from fastai_dynsample.digits import digits_learner
 
 from .data import Data, fashion, flights, weather
 from .public_data import banking, cifar, voices
 from .runs import Result, Run
-from .training import LR, gathering, learner, stock_vision_learner, train
+from .training import LR, gathering, learner, quiet, stock_vision_learner, train
 
 HEADS: dict[str, Callable[[], Data]] = {
     "Banking77": banking,
@@ -60,12 +61,14 @@ def task_data(task: str, seed: int, quick: bool) -> tuple[Data, int]:
 
 
 def run(task: str, method: str, budget: Any, seed: int, quick: bool) -> Result:
+    cbs = [POLICIES[method](budget)] if method in POLICIES else []
+    if task == "digits":  # The manual's own example
+        return train(quiet(digits_learner(seed)), 10, cbs, lr=3e-3)
     data, epochs = task_data(task, seed, quick)
     bs, factor = TUNED if task.endswith("_tuned") else (None, 1)
     options: dict[str, Any] = {"pretrained": task == "fine_tune", "bs": bs}
     if method == "random subsets":
         options |= {"loader": gathering(PartialDL), "partial_n": round(budget * len(data.y))}
-    cbs = [POLICIES[method](budget)] if method in POLICIES else []
     epochs = round(epochs * budget) if method == "fewer epochs" else epochs
     if task == "vision_learner":  # With the default rates of `fine_tune`
         return train(stock_vision_learner(data, seed), epochs, cbs, fine_tune=True, lr=2e-3, lr_mult=100)
@@ -81,7 +84,7 @@ def runs(quick: bool) -> Iterator[Run]:
     if not quick:
         tasks |= {"fashion_tuned": (thirds, 8), "fashion_short": (auto, 8), "late_short": (auto, 5)}
         tasks |= dict.fromkeys(["late", "air_time"], (long, 5)) | dict.fromkeys(["carrier", *NEW_TABLES], (long, 12))
-        tasks |= {"Banking77": (usual, 12)} | dict.fromkeys(list(HEADS)[1:], (auto, 12))
+        tasks |= {"Banking77": (usual, 12)} | dict.fromkeys([*list(HEADS)[1:], "digits"], (auto, 12))
         tasks |= dict.fromkeys(FINE_TUNES, ([*auto, ("FreezeSettled", 1.0)], 3))
     for task, (methods, seeds) in tasks.items():
         for seed in range(seeds):

@@ -39,7 +39,7 @@ LAST_STEPS = 24  # Nor in these, since later BatchNorm layers need so many to fo
 _MOST_LOOKS = 100  # In the rest of a fit
 _QUICK, _SLOW = 0.25, 0.1  # The weight of a new look in the two averages
 _GROWING = 1.15  # The quick average over the slow one, from which a share is still on its way up
-_LEAST_FORGONE, _MOST_FORGONE = 0.01, 0.05  # The share of the fit's work that frozen layers may leave undone
+_LEAST_FORGONE, _MOST_FORGONE = 0.005, 0.05  # The share of the fit's work that frozen layers may leave undone
 _FORGONE_AT_FIRST_LOSS = 0.002  # Between those limits, it is this times the factor by which the loss has fallen
 _MOST_MOVE = 0.02  # An untrained stage is frozen only if the whole fit could change it by no more than this
 
