@@ -76,6 +76,5 @@ def fit(method: str, seed: int) -> Result:
 
 
 def runs(quick: bool) -> Iterator[Run]:
-    for seed in range(0 if quick else 2):  # Quick runs download nothing
-        for method in METHODS:
-            yield {"task": "fit", "method": method, "seed": seed}, partial(fit, method, seed)
+    for method in () if quick else METHODS:  # Quick runs download nothing
+        yield {"task": "fit", "method": method, "seed": 0}, partial(fit, method, 0)

@@ -2424,6 +2424,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_dynsample/freezing/span.py'),
                                                 'fastai_dynsample.freezing.span._is_checkpointed': ( 'freezing/span.html#_is_checkpointed',
                                                                                                      'fastai_dynsample/freezing/span.py'),
+                                                'fastai_dynsample.freezing.span._with_shapes': ( 'freezing/span.html#_with_shapes',
+                                                                                                 'fastai_dynsample/freezing/span.py'),
                                                 'fastai_dynsample.freezing.span.are_close': ( 'freezing/span.html#are_close',
                                                                                               'fastai_dynsample/freezing/span.py')},
             'fastai_dynsample.freezing.stages': { 'fastai_dynsample.freezing.stages.Stages': ( 'freezing/stages.html#stages',

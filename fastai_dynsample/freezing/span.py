@@ -44,6 +44,14 @@ def _is_checkpointed() -> bool:
         return True
 
 
+def _with_shapes(obj: Any) -> list[Tensor]:
+    "The tensors in `obj`. torch's encoder passes nested ones in validation, which a trial need not have met."
+    parts = tensors_in(obj)
+    if any(part.is_nested for part in parts):
+        raise Unkeepable("the frozen layers work on nested tensors")
+    return parts
+
+
 _OF_THE_LOSS = "num_items_in_batch"  # The Trainer's count of labels, which transformers hands to every layer
 _ENTRY_BYTES = 1000  # What Python needs for a key and a tensor
 
@@ -98,7 +106,7 @@ class Pass:
         self.inputs = tensors_in((args, kwargs))  # Held, so that their `id` stays theirs
         self.given = {id(part): part for part in self.inputs}
         arguments = args, {name: value for name, value in kwargs.items() if name != _OF_THE_LOSS}
-        parts = tensors_in(arguments)
+        parts = _with_shapes(arguments)
         if not parts or not parts[0].ndim or any(part.requires_grad for part in parts):
             raise Unkeepable("the frozen layers' input has no rows, or needs a gradient")
         rows, device = len(parts[0]), parts[0].device
@@ -135,7 +143,7 @@ class Pass:
         return mapped((args, kwargs), lambda part: self.given.get(id(part), part))
 
     def _leave(self, unit: nn.Module, args: Any, output: Any) -> Any:
-        parts = tensors_in(output)
+        parts = _with_shapes(output)
         if self.phase != "inside" or len(parts) != 1 or parts[0].shape[:1] != (len(self.computed),):
             raise Unkeepable("the frozen layers do not give one tensor with a row for each sample")
         self.phase, fresh, kept = "after", parts[0], self.store.rows

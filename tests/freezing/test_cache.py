@@ -206,6 +206,29 @@ def test_other_padding_or_another_mask_is_another_input():
     assert "layers.layers.1" in ours.freeze.frozen and ours.reused > 50
 
 
+class MaskedIfPadded(Encoder):
+    "In validation, torch hands the layers nested tensors if there is a mask. The trial's rows need none."
+
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+
+    def forward(self, tokens):
+        mask = tokens > 8 if (tokens[:, 3:4] > 8).any() else None
+        return self.head(self.layers(self.first(self.words(tokens % 9)), src_key_padding_mask=mask)[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("first", [nn.Identity, lambda: nn.Linear(16, 16)])
+def test_layers_that_pass_nested_tensors_are_computed_again(first):
+    def dls():
+        both = text_dls()
+        both.valid.dataset.append(both.valid.dataset.pop(0))  # Now the first batch has no padding
+        return both
+
+    assert as_without_the_cache(make=lambda: MaskedIfPadded(first()), dls=dls).reused > 50
+
+
 class Convolutional(nn.Module):
     def __init__(self):
         super().__init__()
