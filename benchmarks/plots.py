@@ -17,7 +17,8 @@ LOOKS = {  # For each line of the legend: what the names of its methods match, i
     "freeze_to(1)": (r"freeze_to\(1\)", "tab:purple", "P"),
     "SampleByLoss": ("SampleByLoss.*", "tab:olive", "^"),
     "SkipEasy, fixed budgets": (r"SkipEasy [\d.]+", "tab:cyan", "s"),
-    "the same, half the batch size": (r"SkipEasy .*tuned", "tab:green", "d"),
+    "SkipEasy, smaller batches": (r"SkipEasy .*tuned", "tab:green", "d"),
+    "fewer epochs, smaller batches": (r"fewer epochs .*tuned", "0.45", "d"),
     "SkipEasy('auto')": ("SkipEasy auto", "tab:blue", "D"),
     "FreezeSettled": ("FreezeSettled", "tab:red", "*"),
 }
@@ -33,7 +34,7 @@ def _panel(ax: Any, methods: pd.DataFrame) -> None:
             size = 11 if marker == "*" else 6
             ax.errorbar(points.time, points[value], points[error], c=colour, marker=marker, ms=size, lw=1, label=label)
     ax.set(
-        xlim=(0, 110), xlabel="% of the plain fit's time", ylabel="test accuracy, %" if has_accuracy else "test loss"
+        xlim=(0, 120), xlabel="% of the plain fit's time", ylabel="test accuracy, %" if has_accuracy else "test loss"
     )
     ax.yaxis.set_inverted(not has_accuracy)
     ax.grid(alpha=0.3)
