@@ -49,13 +49,13 @@ def hardware() -> Any:
     )
 
 
-def against(runs: pd.DataFrame, usual: str) -> pd.DataFrame:
-    """A row for each task and method, beside that task's `usual` method. The time is that of the runs on a CPU."""
+def against_full(runs: pd.DataFrame) -> pd.DataFrame:
+    """A row for each task and method, beside that task's plain fit. The time is that of the runs on a CPU."""
     runs = runs.assign(seconds=runs.seconds.where(runs.device == "cpu") if "device" in runs else runs.cpu_seconds)
     groups = runs.groupby(["task", "method"], sort=False)
     found = groups[["accuracy", "test_loss", "passes", "seconds"]].mean().assign(seeds=groups.size())
     found = found.assign(error=groups.accuracy.sem(), loss_error=groups.test_loss.sem()).reset_index()
-    base = found[found.method == usual].set_index("task").reindex(found.task).reset_index()
+    base = found[found.method == "full"].set_index("task").reindex(found.task).reset_index()
     return found.assign(
         usual=base.accuracy,
         gain=found.accuracy - base.accuracy,
@@ -71,13 +71,11 @@ def of_faster() -> pd.DataFrame:
     runs = load("faster")
     named = runs.method.where(runs.budget == 1, runs.method + " " + runs.budget.astype(str))
     tuned = runs.task == "fashion_tuned"
-    return against(
-        runs.assign(task=runs.task.mask(tuned, "fashion"), method=named.mask(tuned, named + ", tuned")), "full"
-    )
+    return against_full(runs.assign(task=runs.task.mask(tuned, "fashion"), method=named.mask(tuned, named + ", tuned")))
 
 
 def of_fine_tunes() -> pd.DataFrame:
     text = (
         load("padding", task="fit").assign(task="MiniLM on Banking77").replace({"method": {"random batches": "full"}})
     )
-    return against(pd.concat([load("fine_tunes"), text], ignore_index=True), "full")
+    return against_full(pd.concat([load("fine_tunes"), text], ignore_index=True))

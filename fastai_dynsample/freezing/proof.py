@@ -85,7 +85,8 @@ def objection(model: nn.Module, units: list[nn.Module], args: Any, kwargs: Any) 
                     output = model.forward(*some_args, **some_kwargs)
                 if checksum(tensors_in(given)) != checksum(tensors_in((some_args, some_kwargs))):
                     raise Unkeepable("the model changes its input in place, so a batch could not be run again")
-                rows_a_sample.update([len(step.keys) / len(few)] if keeps else [])
+                if keeps:
+                    rows_a_sample.add(len(step.keys) / len(few))
             return tensors_in([output, *map(_set_aside, model.modules())])
 
     def trial() -> str:
