@@ -8,7 +8,7 @@ from setuptools import setup
 parser = ConfigParser()
 parser.read_string((Path(__file__).parent / "settings.ini").read_text(encoding="utf-8"))
 settings = parser["DEFAULT"]
-name, extras = settings["lib_name"], ("distributed", "lightning", "transformers", "test", "dev", "bench")
+name, extras = settings["lib_name"], ("audit", "distributed", "lightning", "transformers", "test", "dev", "bench")
 
 setup(
     author=settings["author"],

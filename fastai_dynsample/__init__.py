@@ -16,10 +16,13 @@ from .adapters.learner.policy import SamplePolicy
 from .adapters.learner.saving import SaveSampling, load_sampling, save_sampling
 from .adapters.loop.plan_loader import PlanLoader
 from .adapters.loop.sampler import IndexedDataset, PlanSampler
+from .audit.data import audit_data
 from .audit.fix import fix_labels
 from .audit.issues import label_issues
 from .audit.plots import plot_batches, plot_data_map, plot_sampling
+from .audit.result import Audit
 from .audit.show import show_samples
+from .audit.use import UseAudit
 from .core.checks import SamplingWarning
 from .core.stats import SampleStats
 from .engine.answers import Batches, Quotas
@@ -46,6 +49,7 @@ answer_to_old_paths()
 
 __all__ = [
     "AdjustLogits",
+    "Audit",
     "AugmentIf",
     "BalanceClasses",
     "BatchByBin",
@@ -72,7 +76,9 @@ __all__ = [
     "SkipNoisy",
     "TrackSamples",
     "UnreducedLoss",
+    "UseAudit",
     "WeightSamples",
+    "audit_data",
     "fix_labels",
     "label_issues",
     "load_sampling",

@@ -9,13 +9,16 @@ __all__ = []
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from fastai.callback.data import WeightedDL
 
 from fastai_dynsample.adapters.loop.sampler import PlanSampler
+from fastai_dynsample.audit.data import audit_data
 from fastai_dynsample.audit.issues import label_issues
-from fastai_dynsample.demo_tasks import long_tail, moved_digits, with_wrong_labels
+from fastai_dynsample.audit.use import UseAudit
+from fastai_dynsample.demo_tasks import long_tail, moved_digits, plain_digits, with_wrong_labels
 from fastai_dynsample.policies.adjust import AdjustLogits
 from fastai_dynsample.policies.balance import BalanceClasses
 from fastai_dynsample.policies.bins import BatchByBin
@@ -35,6 +38,33 @@ def _show(figure: str, runs: Iterable[Mapping[str, float]]) -> None:
     for method in runs[0]:
         values = [run[method] for run in runs]
         print(f"  {method:<52}{np.mean(values):4.1f} ± {np.std(values, ddof=1):.1f}", flush=True)
+
+
+def _audit() -> None:
+    clean, rng = plain_digits(), np.random.default_rng(0)
+    task = with_wrong_labels(clean, 0.3)
+    x, y = torch.cat([task.x, task.test_x]).flatten(1).numpy(), torch.cat([task.y, task.test_y]).numpy()
+    rows, n = np.arange(len(y)), len(task.y)
+    x[-10:], y[-10:], x[n : n + 3] = x[:10], clean.y[:10], rng.random((3, 64)) > 0.5
+    planted = {
+        "wrong_label": np.isin(rows, np.flatnonzero(task.y != clean.y)),
+        "leak": rows >= len(y) - 10,
+        "outlier": (rows >= n) & (rows < n + 3),
+    }
+    print(f"\nAUDIT A DATASET\naudit_data on {len(y):,} digits, with no training. The faults are planted.", flush=True)
+    audit = audit_data(pd.DataFrame({"label": y, "is_valid": rows >= n}), split="is_valid", features=x, quiet=True)
+    print(f"{'planted':>43}{'found':>8}{'other flags':>13}")
+    for name, marks in planted.items():
+        flags = audit.table[name].to_numpy(bool)
+        print(
+            f"  {name.replace('_', ' ') + 's':<33}{marks.sum():8}{(flags & marks).sum():8}{(flags & ~marks).sum():13}"
+        )
+
+    def run(seed: int) -> dict[str, float]:
+        policies = {"Plain, 3 epochs": [], "UseAudit(audit), 3 epochs": [UseAudit(audit)]}
+        return {method: task.accuracy(task.fit(seed, 3, cbs)) for method, cbs in policies.items()}
+
+    _show("accuracy, %", map(run, _SEEDS))
 
 
 def _train_faster() -> None:
@@ -74,7 +104,7 @@ def _wrong_labels() -> None:
     task = with_wrong_labels(clean, 0.3)
     wrong = (task.y != clean.y).numpy()
     count = int(wrong.sum())
-    print(f"\nFIND WRONG LABELS\nPlanted: {count} wrong labels among {len(wrong):,} moved digits.", flush=True)
+    print(f"\nFIND WRONG LABELS IN A FIT\nPlanted: {count} wrong labels among {len(wrong):,} moved digits.", flush=True)
     found: list[dict[str, float]] = [{} for _ in _SEEDS]
     accuracy: list[dict[str, float]] = [{} for _ in _SEEDS]
     for i, seed in enumerate(_SEEDS):
@@ -109,6 +139,7 @@ def main() -> None:
     "Run the demo."
     torch.set_num_threads(1)  # The model is too small to gain from more
     print(f"An MLP on 8x8 digits. Figures are the mean ± standard deviation of seeds {_SEEDS[0]} to {_SEEDS[-1]}.")
+    _audit()
     _train_faster()
     _rare_classes()
     _wrong_labels()

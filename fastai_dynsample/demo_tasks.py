@@ -50,7 +50,7 @@ class Task:
         return 100 * float((model(self.test_x).argmax(1) == self.test_y).float().mean())
 
 # %% ../nbs/demo_tasks.ipynb #6008ab12
-def _digits() -> Task:
+def plain_digits() -> Task:
     digits = load_digits()
     x, y = torch.tensor(digits.images / 16).float(), torch.tensor(digits.target)
     held_out = torch.arange(len(y)) % 3 == 0
@@ -59,7 +59,7 @@ def _digits() -> Task:
 
 def moved_digits(n: int, share: float, bs: int, lr: float) -> Task:
     "`n` copies of the digits on a 12 by 12 canvas. That `share` are placed at random, and the rest are centred."
-    rng, digits = np.random.default_rng(0), _digits()
+    rng, digits = np.random.default_rng(0), plain_digits()
 
     def copies(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:
         rows, canvas = rng.choice(len(y), count), torch.zeros(count, 12, 12)
@@ -73,7 +73,7 @@ def moved_digits(n: int, share: float, bs: int, lr: float) -> Task:
 
 def long_tail(largest: int, smallest: int) -> Task:
     "The digits, with the training images cut so that each class is smaller than the one before by the same factor."
-    digits, sizes = _digits(), np.geomspace(largest, smallest, 10).round().astype(int)
+    digits, sizes = plain_digits(), np.geomspace(largest, smallest, 10).round().astype(int)
     rows = torch.cat([torch.where(digits.y == label)[0][:size] for label, size in enumerate(sizes)])
     return replace(digits, x=digits.x[rows], y=digits.y[rows])
 

@@ -95,6 +95,7 @@ class _Fit(TrainerCallback):
         _refuse_flags(trainer, ranks)
         is_stock = type(trainer).get_train_dataloader is Trainer.get_train_dataloader
         self.data = data = TrainerData(loader, trainer.train_dataset if is_stock else loader.dataset, ranks.world)
+        data.catalog.read_config(getattr(trainer.model, "config", None))
         is_seeded = args.data_seed is not None or any(policy.seed is not None for policy in trainer.policies)
         seed = args.data_seed if is_seeded else args.seed
         self.run = run = Run(

@@ -13,14 +13,20 @@ project:
     - /adapters/learner/saving.ipynb
     - /adapters/loop/plan_loader.ipynb
     - /adapters/loop/sampler.ipynb
+    - /audit/data.ipynb
+    - /audit/result.ipynb
+    - /audit/use.ipynb
+    - /audit/finders/blending.ipynb
+    - /audit/finders/copies.ipynb
+    - /audit/finders/outliers.ipynb
+    - /audit/finders/predictors.ipynb
     - /audit/fix.ipynb
     - /audit/issues.ipynb
     - /audit/plots.ipynb
     - /audit/show.ipynb
-    - /core/doubts.ipynb
-    - /core/noise.ipynb
     - /core/stats.ipynb
-    - /core/trust.ipynb
+    - /judging/judge.ipynb
+    - /judging/trust.ipynb
     - /engine/answers.ipynb
     - /loading/indexed.ipynb
     - /measure/unreduced.ipynb

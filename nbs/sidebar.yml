@@ -9,6 +9,7 @@ website:
       - choose.ipynb
       - section: How to
         contents:
+          - howto/audit.ipynb
           - howto/wrong_labels.ipynb
           - howto/train_faster.ipynb
           - howto/imbalance.ipynb
@@ -29,6 +30,11 @@ website:
         contents:
           - reference.ipynb
           - values.ipynb
+          - section: The audit
+            contents:
+              - audit/data.ipynb
+              - audit/result.ipynb
+              - audit/use.ipynb
           - section: Policies
             contents:
               - policies/adjust.ipynb
@@ -76,11 +82,14 @@ website:
           - how_it_works.ipynb
           - combining.ipynb
           - works_with.ipynb
-          - section: Judging labels
+          - section: The audit's methods
             contents:
-              - core/noise.ipynb
-              - core/doubts.ipynb
-              - core/trust.ipynb
+              - judging/judge.ipynb
+              - audit/finders/predictors.ipynb
+              - audit/finders/blending.ipynb
+              - audit/finders/copies.ipynb
+              - audit/finders/outliers.ipynb
+              - judging/trust.ipynb
       - section: Benchmarks
         contents:
           - benchmarks.ipynb

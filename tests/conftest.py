@@ -41,6 +41,11 @@ def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _features_are_cached_there_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastai_dynsample.audit.data.default_folder", lambda: tmp_path / "cached features")
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     from pictures import write_images

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.callback.all import Callback, ProgressCallback
 from fastai.data.all import Categorize, DataLoaders, Datasets, SkipItemException, TfmdDL, set_seed
@@ -219,6 +220,15 @@ def confident(pred, y):
     return (pred.softmax(1)[:, 0] > 0.6) & (y == 0)
 
 
+def audit_of(n):
+    """Of `n` rows with no labels, so that it suits any data. Every ninth is a copy, and every seventh is dropped."""
+    features = np.random.default_rng(0).normal(size=(n, 8))
+    features[8::9] = features[:-8:9]
+    audit = dyn.audit_data(pd.DataFrame(index=range(n)), features=features, quiet=True)
+    audit.decide(range(0, n, 7), "drop")
+    return audit
+
+
 POLICIES = {
     "track": lambda n=N, **kw: [dyn.TrackSamples(**kw)],
     "by_loss": lambda n=N, **kw: [dyn.SampleByLoss(**kw)],
@@ -233,6 +243,7 @@ POLICIES = {
     "easy": lambda n=N, **kw: [dyn.SkipEasy(0.5, **kw)],
     "auto": lambda n=N, **kw: [dyn.SkipEasy("auto", **kw)],
     "noisy": lambda n=N, **kw: [dyn.SkipNoisy(**kw)],
+    "audit": lambda n=N, **kw: [dyn.UseAudit(audit_of(n), **kw)],
     "adjust": lambda n=N, **kw: [dyn.AdjustLogits(**kw)],
     "size": lambda n=N, **kw: [dyn.EpochSize(n * 2 // 3, **kw)],
     "together": lambda n=N, **kw: [dyn.KeepTogether(np.arange(n) * 2 // 5, **kw)],

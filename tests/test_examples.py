@@ -6,18 +6,21 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 import torch
+from audited import write_image_model
 from digit_files import LABELS, PIXELS, write_folder, write_resnet, write_script_for_ranks
 from fastai.vision.all import Callback, ImageDataLoaders, Learner, load_learner
 from manual import listings, shown_cells
 from support import run_ranks
 
 from fastai_dynsample import BatchByBin
+from fastai_dynsample.audit.samples.embedders import DEFAULT_MODELS
 
 
 @pytest.fixture(autouse=True)
-def _no_download(tmp_path, monkeypatch):
+def _no_download(tmp_path, monkeypatch, _in_tmp_path):
     monkeypatch.setenv("TORCH_HOME", write_resnet(tmp_path))
     monkeypatch.setattr("fastai.data.core.defaults.cpus", 0)  # Workers would take most of the time
+    monkeypatch.setitem(DEFAULT_MODELS, "images", write_image_model("embedder"))
     yield
     plt.close("all")
 
@@ -28,9 +31,10 @@ def run(*sources):
 
 
 def test_the_first_example():
-    write_folder("fashion", 160)
+    write_folder("clothes/train", 160), write_folder("clothes/valid", 20)
     (example,) = listings("index")
-    assert run(example)["track"].stats.seen.sum() == 5 * 128  # Each epoch has one whole batch
+    scope = run(example)
+    assert scope["audit"].table.leak.sum() == 20 and len(scope["learn"].recorder.values) == 2
     tutorial = "\n".join(shown_cells("tutorial"))  # It made the picture, so it must do the same
     assert all(line.split("  #")[0] in tutorial for line in example.splitlines() if "import" not in line)
 
@@ -42,7 +46,8 @@ def test_the_tutorial():
             header = struct.pack(f">{array.ndim + 1}i", 0x800 + array.ndim, *array.shape)
             (raw / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
     scope = run(*shown_cells("tutorial"))
-    assert (len(scope["issues"]), len(scope["fixed"]), len(scope["clean_dls"].train_ds)) == (144, 160 - 50, 144 - 50)
+    table = scope["audit"].table
+    assert (len(table), table.leak.sum(), table.decision.count(), len(scope["dls"].train_ds)) == (320, 160, 1, 160)
 
 
 def test_a_function_of_the_file_name_gives_the_bins():

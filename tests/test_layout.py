@@ -14,6 +14,7 @@ MODULES = {
 }
 BELOW_THE_ADAPTERS = [
     "core",
+    "judging",
     "tensors",
     "data",
     "loading",
@@ -30,7 +31,7 @@ ALSO = {
     "transformers": ["adapters.trainer"],
     "policies": ["adapters.learner.policy"],
     "transforms": ["adapters.learner"],
-    "audit": ["adapters.learner", "policies"],
+    "audit": ["adapters.learner", "adapters.trainer", "policies"],
     "migrations": [],
 }
 MAY_IMPORT |= {part: [*BELOW_THE_ADAPTERS, *also] for part, also in ALSO.items()}
@@ -72,7 +73,7 @@ def test_each_library_stays_in_its_place():
     for module, path in MODULES.items():
         libraries = {name.partition(".")[0] for name in imports(path.read_text())}
         assert libraries & {"lightning", "transformers"} <= {module}, module
-        assert not (is_in(module, "core") and libraries & {"torch", "fastai", "fastcore"}), module
+        assert not (module.startswith(("core.", "judging.")) and libraries & {"torch", "fastai", "fastcore"}), module
 
 
 def test_no_folder_has_over_18_modules():

@@ -17,6 +17,7 @@ from support import ROOT
 MEMBERS = {  # Each is a path from one of `owners()`
     "torch._C.DisableTorchFunctionSubclass": "adapters/loop/row_weights",
     "torch._C._current_graph_task_id": "adapters/loop/backward_watch",
+    "torch.cpu._is_avx512_bf16_supported": "audit/samples/embedders",
     "torch._dynamo": "adapters/loop/calls",
     "torch.autograd._get_sequence_nr": "tensors/graphs",
     "torch.nn.modules.batchnorm._BatchNorm": "tensors/trials freezing/holding freezing/stages",

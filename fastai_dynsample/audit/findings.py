@@ -6,30 +6,55 @@
 __all__ = []
 
 # %% ../../nbs/audit/findings.ipynb #3c3910ad
-from collections import Counter
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from fastai_dynsample.core.doubts import judge_doubts, value_misses
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.labels import class_names
-from fastai_dynsample.core.noise import find_issues, usual_margin
 from fastai_dynsample.core.stats import Described, SampleStats, Store, store_of
+from fastai_dynsample.judging.doubts import by_output, can_be_judged, tag_allowance, tag_margins, value_misses
+from fastai_dynsample.judging.history import class_margins, usual_margin
+from fastai_dynsample.judging.judge import CUT, judge, skill_of
+from fastai_dynsample.judging.margins import Margins, too_rare
+from fastai_dynsample.judging.misses import chance_of_numbers, chance_of_positions, spread_of
 
-# %% ../../nbs/audit/findings.ipynb #5120c2f5
+# %% ../../nbs/audit/findings.ipynb #33ccac81
 Findings = dict[str, Any]
 
 
+def flags_of(p_wrong: Array) -> Any:
+    "True or False, or NA where there is no chance."
+    return pd.arrays.BooleanArray(p_wrong > CUT, np.isnan(p_wrong))
+
+
+def _judged(score: Array, p_wrong: Array) -> Findings:
+    return {"score": score, "is_issue": flags_of(p_wrong), "p_wrong": p_wrong.astype(np.float32)}
+
+
+def _of_margins(score: Array, margins: Margins) -> Findings:
+    if np.isnan(margins.margin).all():
+        return _judged(score, margins.margin)
+    p_wrong = judge([margins]).p_wrong
+    return _judged(score, p_wrong) | {"skill": skill_of(margins, p_wrong)}
+
+
 def _of_classes(stats: SampleStats) -> Findings:
-    issues, score = find_issues(stats), -usual_margin(stats)
-    suggested = np.where(issues | (score > 0), stats.rival, stats.label)
-    return {"suggested": store_of(stats).class_names(suggested), "score": score, "is_issue": issues}
+    margin, scored = usual_margin(stats), stats.label >= 0
+    is_rare = scored & too_rare(np.bincount(stats.label[scored], minlength=1))[stats.label * scored]
+    if not store_of(stats).is_predicted:  # A class that is rare in other data may have been common in training
+        margin[is_rare] = np.maximum(margin[is_rare], 0)
+    found = _of_margins(-margin, class_margins(stats))
+    suggested = np.where((found["p_wrong"] > CUT) | (margin < 0), stats.rival, stats.label)
+    return {"suggested": store_of(stats).class_names(suggested), **found}
 
 
 def tag_names(dataset: Described, labels: Any) -> list[Any]:
     "The vocab. With none, the `labels` are rows of 0 and 1, and the tags are the names of their columns, or numbers."
-    columns = dataset.target_names or []
-    return dataset.vocab or (columns if len(columns) == len(labels[0]) else list(range(len(labels[0]))))
+    columns, width = dataset.target_names or [], len(labels[0])
+    return dataset.vocab or (columns if len(columns) == width else dataset.class_names(width) or list(range(width)))
 
 
 def tag_sets(dataset: Described, labels: Any) -> list[tuple[Any, ...]]:
@@ -47,25 +72,37 @@ def _with_change(own: tuple[Any, ...], tag: Any, how: str | None) -> tuple[Any, 
     return (*kept, tag) if how == "add" else kept
 
 
+def _marks(sets: list[tuple[Any, ...]], names: list[Any]) -> Any:
+    numbers, rows = {name: at for at, name in enumerate(names)}, np.repeat(np.arange(len(sets)), list(map(len, sets)))
+    tags = [numbers[tag] for tags in sets for tag in tags]
+    return sparse.csr_matrix((np.ones(len(rows)), (rows, tags)), (len(sets), len(names)))
+
+
 def _of_tags(store: Store, labels: Any) -> Findings:
-    part, has_it, sets, names = store.read("part"), store.read("given") == 1, None, None
+    part, has_it, sets, names, marks = store.read("part"), store.read("given") == 1, None, None, None
     if store.dataset is not None:
-        names = store.dataset.vocab
+        names = store.dataset.class_names(part.max() + 1)
         if isinstance(labels[0], tuple):
             sets, names = tag_sets(store.dataset, labels), tag_names(store.dataset, labels)
-    counted = Counter(tag for tags in sets or () for tag in tags)
-    counts = np.array([counted[tag] for tag in class_names(np.arange(max(part.max(), 0) + 1), names)])
-    score, issues = judge_doubts(store, store.read("doubt"), counts)
-    tags, doubted = class_names(np.where(score > 0, part, -1), names), score > 0
+            marks = _marks(sets, names)
+    margins, doubt = tag_margins(store, marks), store.read("doubt")
+    score = np.where(np.isfinite(tag_allowance(store, marks)) | store.is_predicted, doubt, np.minimum(doubt, 0))
+    found = _of_margins(score, margins)
+    doubted = (score > 0) | (found["p_wrong"] > CUT)
+    tags = class_names(np.where(doubted, part, -1), names)
     change = np.where(doubted, np.where(has_it, "remove", "add"), np.array(None))
     suggested = sets and list(map(_with_change, sets, tags.tolist(), change))
-    return {"label": sets, "suggested": suggested, "score": score, "is_issue": issues, "tag": tags, "change": change}
+    return {"label": sets, "suggested": suggested, **found, "tag": tags, "change": change}
 
 
 def _of_values(store: Store, labels: Any) -> Findings:
     misses, given, part = value_misses(store), store.read("given"), store.read("part")
-    score, issues = judge_doubts(store, misses)
-    columns = {"label": given.copy(), "suggested": given + misses, "score": score, "is_issue": issues}
+    score, p_wrong = np.full((2, store.n), np.nan, np.float32)
+    for idx in by_output(store):
+        score[idx] = np.abs(misses[idx] - np.median(misses[idx])) / max(spread_of(misses[idx]), 1e-30)
+        idx = idx[can_be_judged(store)[idx]]
+        p_wrong[idx] = chance_of_numbers(given[idx], given[idx] + misses[idx].astype(np.float64))
+    columns = {"label": given.copy(), "suggested": given + misses, **_judged(score, p_wrong)}
     names = None if store.dataset is None else store.dataset.target_names
     if not (part.max() > 0 or isinstance(labels[0], tuple)):
         return columns
@@ -73,17 +110,18 @@ def _of_values(store: Store, labels: Any) -> Findings:
 
 
 def _of_positions(store: Store) -> Findings:
-    score, issues = judge_doubts(store, store.read("doubt"))
-    names = None if store.dataset is None else store.dataset.mask_codes or store.dataset.vocab
-    label, suggested = (
-        class_names(np.nan_to_num(store.read(name), nan=-1).astype(np.int64), names) for name in ("given", "expected")
+    score = store.read("doubt").copy()
+    codes = [np.nan_to_num(store.read(name), nan=-1).astype(np.int64) for name in ("given", "expected")]
+    names = (
+        None if store.dataset is None else store.dataset.mask_codes or store.dataset.class_names(int(np.max(codes)) + 1)
     )
-    position = class_names(store.read("part").copy(), None)
-    return {"label": label, "suggested": suggested, "score": score, "is_issue": issues, "position": position}
+    label, suggested = (class_names(each, names) for each in codes)
+    found = _judged(score, chance_of_positions(np.where(can_be_judged(store), score, np.nan)))
+    return {"label": label, "suggested": suggested, **found, "position": class_names(store.read("part").copy(), None)}
 
 
 def findings(stats: SampleStats) -> Findings:
-    "The audit's columns, by `idx`."
+    "The audit's columns, by `idx`. For classes and tags, `skill` is one number: see `skill_of`."
     store = store_of(stats)
     item, labels = store.identity(stored=store.task != "positions").values()
     files = None if store.dataset is None else store.dataset.file_names()

@@ -23,8 +23,16 @@ from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.catalog import Catalog
 
 # %% ../../nbs/audit/fix.ipynb #7e1a99aa
-def _shown_as(catalog: Catalog, label: Any) -> list[Any]:
+def _names_of_numbers(catalog: Catalog, labels: Any) -> list[Any] | None:
+    "The names that an audit shows for `labels` that are stored as class numbers."
+    are_numbers = catalog.vocab is None and getattr(labels, "dtype", np.dtype(object)).kind in "iu"
+    return catalog.class_names(int(labels.max()) + 1) if are_numbers else None
+
+
+def _shown_as(catalog: Catalog, label: Any, names: list[Any] | None) -> list[Any]:
     "The ways in which an audit may show this stored label: as it is, as tags, or as the class of a soft target."
+    if isinstance(label, int | np.integer) and names:
+        return [label, names[label]]
     if not isinstance(label, tuple):
         return [label, round(label)] if isinstance(label, float | np.floating) and 0 < label < 1 else [label]
     if catalog.vocab is not None:
@@ -43,8 +51,9 @@ def _first_difference(issues: pd.DataFrame, catalog: Catalog) -> tuple[int, str]
     labels = None if {"target", "position"} & set(issues.columns) else catalog.stored_labels()
     if labels is None:
         return None
+    names = _names_of_numbers(catalog, labels)
     for matched, (idx, cell) in enumerate(issues["label"].dropna().items(), len(issues)):
-        if not any(alike(form, cell) for form in _shown_as(catalog, labels[idx])):
+        if not any(alike(form, cell) for form in _shown_as(catalog, labels[idx], names)):
             return matched, f"idx {idx} has the label {str(cell)!r}, where the data has {str(labels[idx])!r}"
     return None
 
@@ -112,7 +121,9 @@ def _apply(frame: pd.DataFrame, places: Array, accepted: pd.DataFrame, own: pd.D
     vocab, is_vector = catalog.vocab, catalog.vocab is None and isinstance(labels[0], tuple)
     if is_vector and "target" not in accepted.columns:
         vocab = tag_names(catalog, labels) if "tag" in accepted.columns else list(range(len(labels[0])))
+    numbers = {name: code for code, name in enumerate(_names_of_numbers(catalog, labels) or ())}
     for idx, row in zip(accepted.index, accepted.to_dict("records")):
+        row["suggested"] = numbers.get(row["suggested"], row["suggested"]) if numbers else row["suggested"]
         label, target = _suggestion(row["suggested"], labels[idx], vocab, idx), None
         if "target" in row:
             targets = columns.names if len(columns.names) > 1 else list(range(len(labels[idx])))
@@ -152,6 +163,8 @@ def fix_labels(
     if len(both):
         raise ValueError(f"idx {both[0]} is in both `accept` and `drop`. Put it in one.")
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]
+    for catalog in catalogs:
+        catalog.read_loaders(dls)
     at = _audited_split(issues, catalogs) if len(issues) else 0
     catalog, folder = catalogs[at], getattr(dls, "path", ".")
     if df is None:

@@ -17,6 +17,7 @@ from fastai_dynsample.audit.findings import findings
 from fastai_dynsample.audit.predict import predicted_stats
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.stats import SampleStats, store_of
+from fastai_dynsample.judging.judge import WEAK
 
 # %% ../../nbs/audit/issues.ipynb #48958a10
 _HOW_TO_MEASURE = (
@@ -72,5 +73,17 @@ def label_issues(
     if not can_audit(stats):
         why = store_of(stats).unscored or f"no outputs were measured. {_HOW_TO_MEASURE}"
         raise ValueError(f"These labels cannot be audited: {why}")
-    table = pd.DataFrame(findings(stats), index=pd.RangeIndex(stats.n, name="idx"))
+    if store_of(stats).was_nan:
+        raise ValueError(
+            "These labels cannot be audited: most of the last epoch's losses were NaN or infinite, so only the start "
+            "of the fit was measured. Fit again, with a lower learning rate or without the input that caused it."
+        )
+    columns = findings(stats)
+    skill, _ = columns.pop("skill", 1), columns.pop("p_wrong")
+    if skill < WEAK.get(store_of(stats).task, 0):
+        print(
+            f"The model is weak: it agrees with only about {skill:.0%} of the right labels. So few are flagged, and "
+            "wrong ones may be missed. Go by the ranking, or use `audit_data`."
+        )
+    table = pd.DataFrame(columns, index=pd.RangeIndex(stats.n, name="idx"))
     return table.iloc[np.argsort(-table["score"].to_numpy(), kind="stable")]

@@ -19,13 +19,14 @@ from fastai_dynsample.adapters.learner.loaders import TrainingData
 from fastai_dynsample.audit.issues import stats_of
 from fastai_dynsample.core.checks import Array, whole
 from fastai_dynsample.core.labels import Tags, as_labels, binned
-from fastai_dynsample.core.noise import find_issues
 from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.data.aligning import labels_for
 from fastai_dynsample.engine.hooks import policies_in
 from fastai_dynsample.engine.planner import Planner
 from fastai_dynsample.engine.state import stand_in
 from fastai_dynsample.engine.team import Team
+from fastai_dynsample.judging.history import class_margins
+from fastai_dynsample.judging.judge import CUT, judge
 
 # %% ../../nbs/audit/plots.ipynb #1dfcee7b
 _MOST_POINTS = 5000
@@ -78,7 +79,7 @@ def plot_data_map(
     "Each sample's confidence against its variability (Swayamdipta et al., 2020), with suspect labels marked."
     stats = stats_of(stats, "plot_data_map", classified=True)
     ax, scored = _axes(ax, figsize, (5.5, 4.5)), np.flatnonzero(stats.scored)
-    x, y, suspects = stats.variability, stats.confidence, np.flatnonzero(find_issues(stats))
+    x, y, suspects = stats.variability, stats.confidence, np.flatnonzero(judge([class_margins(stats)]).p_wrong > CUT)
     if len(scored) <= _MOST_POINTS:
         ax.scatter(x[scored], y[scored], s=8, alpha=0.4, linewidths=0, label=f"samples ({len(scored):,})")
     else:

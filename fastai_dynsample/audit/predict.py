@@ -19,8 +19,10 @@ from fastai_dynsample.adapters.learner.examination import Examination
 from fastai_dynsample.adapters.learner.loaders import TrainingData, View
 from fastai_dynsample.adapters.learner.reporter import BatchReporter
 from fastai_dynsample.core.arrange import Layout, by_length, cut
+from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.extremes import tame_scores
-from fastai_dynsample.core.stats import SampleStats, record_visits, store_of
+from fastai_dynsample.core.stats import SampleStats, Visits, record_visits, store_of
+from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.measure.ledger import Ledger, visits_in
 from fastai_dynsample.measure.recorder import RowRecorder
@@ -38,13 +40,13 @@ class _ScoreRows(Callback):
 
     order = 100  # After any callback that changes the output
 
-    def __init__(self, loaded: TrainingData, reporter: BatchReporter) -> None:
+    def __init__(self, loaded: TrainingData, reporter: BatchReporter, pool: Array) -> None:
         self.loaded, self.reporter = loaded, reporter
         self.row_recorder = RowRecorder()
         self.row_recorder.ledger = Ledger(loaded.catalog.n, False)
         self.first_step: Examination | None = None
         layout = Layout(loaded.source.layout.bs, shuffle=False, lengths=loaded.source.layout.lengths)
-        self.plan = by_length(cut(loaded.catalog.pool, layout), layout, np.random.default_rng(0))
+        self.plan = by_length(cut(pool, layout), layout, np.random.default_rng(0))
 
     def batches(self) -> Iterator[Any]:
         for rows, batch in self.loaded.feed.batches(self.plan):
@@ -74,7 +76,7 @@ class _ScoreRows(Callback):
 
 
 @contextmanager
-def _keeping_the_record(learn: Any) -> Iterator[None]:
+def keeping_the_record(learn: Any) -> Iterator[None]:
     "`get_preds` wipes the record of the last fit. This puts it back."
     kept = [(cb, dict(vars(cb))) for cb in learn.cbs if is_a(cb, "Recorder")]
     kept += [(learn, {"final_record": learn.final_record})] if "final_record" in vars(learn) else []
@@ -85,17 +87,22 @@ def _keeping_the_record(learn: Any) -> Iterator[None]:
             vars(owner).update(attributes)
 
 
-def predicted_stats(learn: Any, dl: Any) -> SampleStats:
-    "The stats of one prediction for each sample of `dl`. On several ranks, each that calls it predicts them all."
+def stats_of_pass(visits: Visits, catalog: Catalog) -> SampleStats:
+    stats = SampleStats(catalog.n)
+    tame_scores(visits)
+    record_visits(stats, visits)
+    store_of(stats).dataset, store_of(stats).is_predicted = catalog, True
+    return stats
+
+
+def predicted_stats(learn: Any, dl: Any, pool: Array | None = None) -> SampleStats:
+    "The stats of one prediction for each sample of `dl`, or of its `pool`. Each rank that calls it predicts all."
     loaded = TrainingData([dl, *(other for other in learn.dls.loaders if other is not dl)])
     if not len(loaded.catalog.pool):
         raise ValueError("The loader has no samples to audit.")
-    scoring, stats = _ScoreRows(loaded, BatchReporter(learn, None)), SampleStats(loaded.catalog.n)
-    with _keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
+    loaded.catalog.read_loaders(learn.dls)
+    scoring = _ScoreRows(loaded, BatchReporter(learn, None), loaded.catalog.pool if pool is None else pool)
+    with keeping_the_record(learn), learn.removed_cbs([cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")]):
         view = _Unread(loaded.dl, scoring.batches, scoring.plan.steps)
         learn.get_preds(dl=view, cbs=scoring, reorder=False, act=noop, with_preds=False, with_targs=False)
-    visits = visits_in(scoring.row_recorder.ledger.read())
-    tame_scores(visits)
-    record_visits(stats, visits)
-    store_of(stats).dataset, store_of(stats).is_predicted = loaded.catalog, True
-    return stats
+    return stats_of_pass(visits_in(scoring.row_recorder.ledger.read()), loaded.catalog)

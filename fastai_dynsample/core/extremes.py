@@ -122,6 +122,9 @@ def screened(stats: SampleStats, visits: Visits) -> Visits:
     "`visits` as they are to be recorded. If the history turns out to be what was extreme, its averages start again."
     levels, is_worse, of_losses, of_scores = store_of(stats).levels, True, "ordinary", "ordinary"
     if visits.loss is not None:
+        levels.pop("nan", None)
+        if len(visits.loss) and np.isfinite(some(visits.loss)).mean() < 0.5:
+            levels["nan"] = [1]
         idx, level = some(visits.idx), _level(visits.loss)
         is_worse = level > _WORSE * _level(store_of(stats).read("loss")[idx])
         of_losses = _judge(levels, "loss", level, _LOSSES, is_worse)

@@ -37,6 +37,11 @@ class Visits:
     diverged: bool = False  # Were the losses far above any earlier epoch's? Then they are all NaN here
     rescaled: bool = False  # Are the earlier epochs' losses of another order of size than these?
 
+    @classmethod
+    def of_a_pass(cls, idx: Array, task: str, found: Array) -> "Visits":
+        "With no losses. `found` are the `scores` or the `doubts`, as suits the `task`."
+        return cls(idx, scores=found) if task == "classes" else cls(idx, task=task, doubts=found)
+
     def with_loss(self, n: int) -> Array:
         "Which of `n` samples gave a finite loss, as ascending indices."
         found = np.zeros(n, bool)
@@ -71,6 +76,7 @@ class Described(Protocol):
     def target_names(self) -> list[Any] | None: ...
     @property
     def mask_codes(self) -> list[Any] | None: ...
+    def class_names(self, count: int) -> list[Any] | None: ...
     def item_names(self) -> Any: ...
     def file_names(self) -> Any: ...
     def stored_labels(self) -> Any: ...
@@ -132,9 +138,9 @@ class Store:
         return "margin" in self.arrays
 
     @property
-    def least_visits(self) -> int:
-        "The visits that it takes to be flagged. In training, the first may meet an untrained model."
-        return 1 if self.is_predicted else 2
+    def was_nan(self) -> bool:
+        "Were most losses of the latest epoch NaN or infinite?"
+        return "nan" in self.levels
 
     @contextmanager
     def watch(self) -> Iterator[None]:
@@ -167,7 +173,8 @@ class Store:
         return {"item": items, "label": self.class_names(measured) if labels is None else labels}
 
     def class_names(self, codes: Array) -> Array:
-        return class_names(codes, None if self.dataset is None else self.dataset.vocab)
+        count = int(max(self.read("label").max(), self.read("rival").max())) + 1
+        return class_names(codes, None if self.dataset is None else self.dataset.class_names(count))
 
 
 def store_of(stats: "SampleStats") -> Store:
@@ -258,13 +265,19 @@ def record_visits(stats: SampleStats, visits: Visits) -> None:
         if not finite.all():
             idx, loss = idx[finite], loss[finite]
         store.writable("loss")[idx] = loss  # Of repeated indices, NumPy keeps the last value
+    record_scores(stats, visits)
+    stats.epochs += 1
+
+
+def record_scores(stats: SampleStats, visits: Visits) -> None:
+    "Add only what the visits say of the labels."
+    store = store_of(stats)
     if visits.task != store.task and (visits.scores is not None or visits.doubts is not None):
         store.task, store.arrays = visits.task, {k: v for k, v in store.arrays.items() if k not in _DOUBT_BLANKS}
     for idx, scores in visits.scored():
         _record_scores(store, idx, scores)
     for idx, doubts in _by_sample(visits.idx, visits.doubts):
         _record_doubts(store, idx, doubts)
-    stats.epochs += 1
 
 
 def forget(stats: SampleStats, idx: Array | slice, keep: tuple[str, ...] = ()) -> None:

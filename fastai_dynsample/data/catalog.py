@@ -19,6 +19,7 @@ from fastprogress.fastprogress import progress_bar
 
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.labels import class_names
+from fastai_dynsample.data.corrections import Corrections, corrected
 from fastai_dynsample.data.introspect import unwrap_subsets
 from fastai_dynsample.data.kinds import reader_for
 from fastai_dynsample.data.reader import Split, Targets, checked_label, has_rival_label
@@ -64,6 +65,8 @@ class Catalog:
 
     mask_codes: list[Any] | None = None  # The names of a mask's classes, which fastai keeps on the loader
     n_inp: int | None = None  # How many parts of an item are inputs, if that is known. -1 for all but the last
+    corrections: Corrections | None = None  # Labels that a policy has put in place of the dataset's
+    names_given: list[Any] | None = None  # Of the classes, by the loaders or the model
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -118,11 +121,34 @@ class Catalog:
     def vocab(self) -> list[Any] | None:
         return self.reader.vocab
 
+    def class_names(self, count: int) -> list[Any] | None:
+        "For people to read, if some source names the `count` classes. Policies know classes only by the `vocab`."
+        given = self.names_given if len(self.names_given or ()) >= count else None
+        return self.vocab or self.reader.class_names(count) or given
+
+    def read_loaders(self, dls: Any) -> None:
+        "Take what a user has set on fastai's `DataLoaders`."
+        own = getattr(dls, "__dict__", {})
+        self.n_inp = own.get("n_inp", -1)  # fastai's default is one target
+        if "vocab" in own and all(isinstance(name, str) for name in own["vocab"] or ()):
+            self.names_given = list(map(str, own["vocab"] or ()))
+
+    def read_config(self, config: Any) -> None:
+        "Take the names of the classes from that of a Hugging Face model, unless they are its stand-ins."
+        names = [name for _, name in sorted((getattr(config, "id2label", None) or {}).items())]
+        self.names_given = None if all(str(name).startswith("LABEL_") for name in names) else names
+
+    def correct(self, name: str, labels: Mapping[int, Any]) -> None:
+        "From now on these samples have these `labels`. `name` is that of the hook that gave them."
+        if labels and self.corrections is None:
+            self.corrections, targets = corrected(name, self.targets, labels, self.class_names)
+            vars(self).update(targets=targets, stored=targets)
+
     @property
     def target_names(self) -> list[Any] | None:
         return self.reader.target_names
 
-    @property
+    @cached_property
     def stored(self) -> Targets | None:
         "The targets, if they can be had without loading the inputs."
         return self.reader.stored

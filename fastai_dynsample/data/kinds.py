@@ -56,8 +56,16 @@ class HuggingFaceReader(Reader):
     def stored_inputs(self, rows: Array) -> list[Any] | None:
         return list(self.dataset.with_format("arrow")[rows.tolist()].to_pylist())
 
+    @property
+    def _label_column(self) -> str | None:
+        return next((name for name in ("label", "labels") if name in self.column_names), None)
+
+    def class_names(self, count: int) -> list[Any] | None:
+        feature = self.dataset.features.get(self._label_column)
+        return getattr(getattr(feature, "feature", feature), "names", None)
+
     def cheap_targets(self) -> Any:
-        name = next((name for name in ("label", "labels") if name in self.column_names), None)
+        name = self._label_column
         if name is None:
             return None
         first = self.dataset.with_format("arrow", [name])[0].to_pylist()[0][name]
@@ -83,6 +91,10 @@ class ConcatReader(Reader):
             return super().vocab
         first, *others = (part.vocab for part in self.parts)
         return first if all(other == first for other in others) else None
+
+    def class_names(self, count: int) -> list[Any] | None:
+        first, *others = (part.class_names(count) for part in self.parts)
+        return super().class_names(count) or (first if all(other == first for other in others) else None)
 
     def targets(self) -> Targets | None:
         if self._claims_targets:
@@ -142,6 +154,9 @@ class SubsetReader(Reader):
     @cached_property
     def vocab(self) -> list[Any] | None:
         return self.whole.vocab
+
+    def class_names(self, count: int) -> list[Any] | None:
+        return self.whole.class_names(count)
 
     @property
     def target_names(self) -> list[Any] | None:

@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/data/reader.ipynb #2a2052b4
-from collections.abc import Iterable, Sequence, Sized
+import inspect
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.core.checks import Array, as_array
-from fastai_dynsample.data.values import column
+from fastai_dynsample.data.values import as_cell, column
 
 # %% ../../nbs/data/reader.ipynb #062aac7b
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,16 @@ class Split(NamedTuple):
 
 # %% ../../nbs/data/reader.ipynb #18c0accb
 MOST_MARKED = 256  # A target with more values than this, such as a mask, is too dear to read for all samples
+
+
+def names_on(owner: Any, count: int) -> list[Any] | None:
+    "A list of names in an attribute of `owner`. It must have just `count`, since a `vocab` may be one of tokens."
+    for attribute in "classes", "class_names", "vocab":
+        names = inspect.getattr_static(owner, attribute, None)  # Asking fastai's objects may load a batch
+        names = getattr(owner, attribute) if isinstance(names, property) else names
+        if isinstance(names, Sized) and not isinstance(names, str | Mapping) and len(names) == count:
+            return [as_cell(names[at]) for at in range(count)] if hasattr(names, "__getitem__") else None
+    return None
 
 
 class Reader:
@@ -135,6 +146,12 @@ class Reader:
         "The names of the classes, if the dataset has them."
         classes = getattr(self.dataset, "__dict__", {}).get("classes")
         return classes if isinstance(classes, list) and not self._transforms_targets else None
+
+    def class_names(self, count: int) -> list[Any] | None:
+        "For people to read: the `vocab`, or other names that the dataset has for its `count` classes."
+        if self.vocab is not None or self._transforms_targets:
+            return self.vocab
+        return names_on(self.dataset, count)
 
     @property
     def _transforms_targets(self) -> bool:

@@ -82,7 +82,7 @@ class TableReader(Reader):
         return list(self.dataset.y_names)
 
     def targets(self) -> Targets | None:
-        if not self.target_names:
+        if not self.target_names or not set(self.target_names) <= set(self.items.columns):  # As in a `test_dl`
             return None
         values = self.dataset.targ.to_numpy(np.float64 if self.vocab is None else None)
         return Targets(values[:, 0] if values.shape[1] == 1 else values, self.vocab)

@@ -47,6 +47,10 @@ class Policy:
             assigned.add(name)
         object.__setattr__(self, name, value)
 
+    def correct_labels(self, ctx: Context) -> dict[int, Any] | None:
+        "Before each fit, ahead of all other hooks: new labels by `idx`, in place of the dataset's."
+        return None
+
     def prepare_plans(self, ctx: Context) -> None:
         "Before each fit: check the arguments against the data, and work out what follows from them."
 

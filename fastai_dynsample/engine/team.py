@@ -22,7 +22,7 @@ from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.binding import digest, in_order, shared_state, trained_state
 from fastai_dynsample.engine.context import Context, Draft, in_window
-from fastai_dynsample.engine.hooks import Effect, NoPolicy, Policy, any_does, does, hook_of
+from fastai_dynsample.engine.hooks import Effect, NoPolicy, Policy, any_does, does, hook_name, hook_of
 from fastai_dynsample.engine.record import SharedState, record_of
 from fastai_dynsample.engine.state import names_its_state, noting, put, stand_in, state_of, undo_planning
 from fastai_dynsample.measure.loss_facts import LossFacts
@@ -61,8 +61,19 @@ class Team:
         store = store_of(shared.stats)
         store.dataset, store.wanted = catalog, set()
         with store.watch():
+            self._correct_labels(shared)
             for policy in self.policies:
                 self._introduce(policy, shared)
+
+    def _correct_labels(self, shared: SharedState) -> None:
+        draft, name = Draft(shared.stats, self.catalog, self.layout, 0, self.n_epoch, self.loss), ""
+        labels: dict[int, Any] = {}
+        for policy in self.policies:
+            hook = hook_of(policy, "correct_labels")
+            given = hook and hook(Context(policy, draft, np.random.default_rng(shared.entropy)))
+            if given:
+                labels, name = labels | dict(given), hook_name(policy, "correct_labels")
+        self.catalog.correct(name, labels)
 
     def _introduce(self, policy: Policy, shared: SharedState) -> None:
         "Let `policy` read the data, and make its state if it has not met this data before."

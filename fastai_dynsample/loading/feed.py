@@ -20,6 +20,7 @@ from fastai.torch_core import to_device
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.loading.collate import check_rows, is_reordering
 from fastai_dynsample.loading.fastai_feed import FastaiFeed
@@ -39,6 +40,7 @@ class Feed:
         self.dl, self.counts_rows, self.probed = dl, traced and counts_rows, not traced
         self.checks_order = traced  # Of the first batch, across `after_batch`
         self.device: Any = None  # The rank's, which comes before the loader's own
+        self.catalog: Catalog | None = None  # Of the dataset, if a policy may correct its labels
         self.torch_feed = None if isinstance(dl, DataLoader) else TorchFeed(dl)
 
     def batches(
@@ -69,7 +71,7 @@ class Feed:
                 self.checks_order = False
             if self.counts_rows:
                 check_rows(batch, len(rows.idx))
-            yield rows, batch
+            yield rows, self._corrected(batch, rows.idx)
         bookmark.arrive()
 
     def renew(self) -> None:
@@ -79,8 +81,12 @@ class Feed:
     def load(self, idx: Array) -> Any:
         "One batch of these samples, made in this process, beside any pass that is under way."
         if self.torch_feed is not None:
-            return self.dl.collate_fn([self.dl.dataset[i] for i in idx.tolist()])
-        return self._finish(self.dl.do_batch([self.dl.do_item(i) for i in idx.tolist()]), None)
+            return self._corrected(self.dl.collate_fn([self.dl.dataset[i] for i in idx.tolist()]), idx)
+        return self._corrected(self._finish(self.dl.do_batch([self.dl.do_item(i) for i in idx.tolist()]), None), idx)
+
+    def _corrected(self, batch: Any, idx: Array) -> Any:
+        corrections = None if self.catalog is None else self.catalog.corrections
+        return batch if corrections is None else corrections.applied(batch, idx)
 
     def _finish(self, batch: Any, context: tuple[Array, SampleStats] | None, checks_order: bool = False) -> Any:
         "What a fastai loader does to a batch in the main process."

@@ -60,10 +60,12 @@ def _steepest_from(name: str, loss_func: Any) -> float:
     return 0.0 if name in ("l1", "mae") else math.inf
 
 
-def _hint(name: str, is_stock: bool) -> str:
+def _hint(name: str, is_stock: bool, loss_func: Any) -> str:
     "What the name of a loss, even of the user's own, says of outputs that have the shape of their targets."
     if name in _TAKES["probabilities"]:
         return "probability"
+    if name == "poissonnll" and is_stock:
+        return "log rate" if option(loss_func, "log_input", True) else "distance"
     words = {
         "logit": _TAKES["sigmoid"],
         "binary": ("bce", "binarycross"),
@@ -115,7 +117,7 @@ class LossFacts:
             ignored=ignored if isinstance(ignored, int) else -100,
             is_cross_entropy=is_cross_entropy,
             class_axis=axis if isinstance(axis, int) else None,
-            hint=_hint(name, is_stock),
+            hint=_hint(name, is_stock, loss_func),
         )
         if not is_stock:
             return facts

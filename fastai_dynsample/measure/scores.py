@@ -100,10 +100,12 @@ class ValueScores(RowScores):
     "The doubt of a row is its prediction minus its target, at the output that is furthest off for its scale."
 
     in_blocks: bool  # Only for one output. The scales of several come from the batch
+    are_logs: bool = False  # Are the outputs the logarithms of the predictions, as under a Poisson loss?
     task = "values"
 
     def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
         pred, target = pred.float().reshape(len(pred), -1), target.to(pred.device).float().reshape(len(pred), -1)
+        pred = pred.exp() if self.are_logs else pred
         misses = (pred - target).abs().nan_to_num(0, 0)
         scales = misses.mean(0)
         output = (misses / (scales + 1e-6 * scales.mean() + 1e-30)).argmax(1)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import nnls
 from torch import Tensor
 
 from fastai_dynsample.measure.loss_facts import LossFacts
@@ -69,18 +70,42 @@ class _Batch:
         sums = known.reshape(len(known), -1).sum(1)
         return self.losses is not None and len(sums) >= _LEAST_ROWS and _in_proportion(self.losses, sums)
 
+    def is_sum_of(self, terms: list[Tensor], slack: float = 0.02) -> bool:
+        "Are the rows' losses a constant, plus some positive multiples of the sums of these?"
+        if self.losses is None or len(self.losses) < len(terms) + _LEAST_ROWS:
+            return False
+        table = torch.stack([self.losses, *(term.reshape(len(term), -1).sum(1) for term in terms)], 1).cpu().double()
+        losses, sums = (table - table.mean(0)).numpy()[:, 0], (table - table.mean(0)).numpy()[:, 1:]
+        return bool(table.isfinite().all() and nnls(sums, losses)[1] < slack * np.linalg.norm(losses))
+
+    def classes_as_floats(self) -> RowScores | None:
+        "For a loss that calls `.long()` on its target. Its values must show that it does."
+        target, classes = self.target.long(), self.pred.shape[1]
+        if not torch.equal(target, self.target):
+            return None
+        if self.pred.ndim > 2:
+            return self.numbered_positions(must_match=True)
+        if target.numel() != len(self.pred) or self.losses is None or not bool((target < classes).all()):
+            return None
+        target, logs = target.reshape(-1), self.pred.float().log_softmax(1)
+        entropy = F.nll_loss(logs, target.clamp(min=0), reduction="none") * (target >= 0)
+        is_known = self.is_sum_of([entropy, -logs]) or (len(logs) >= _LEAST_ROWS and _rise_with(self.losses, entropy))
+        return self.numbered_classes() if is_known else None
+
     def numbered_classes(self) -> RowScores | None:
         labels = self.target[self.target != self.loss.ignored]
         return ClassScores("numbers", self.loss.ignored) if bool((labels < self.pred.shape[1]).all()) else None
 
-    def numbered_positions(self) -> RowScores | None:
+    def numbered_positions(self, must_match: bool = False) -> RowScores | None:
         pred, target = self.pred, self.target.squeeze(1) if self.target.ndim == self.pred.ndim else self.target
         axes = [axis for axis in sorted({1, pred.ndim - 1}) if pred.movedim(axis, -1).shape[:-1] == target.shape]
         stated = self.loss.class_axis
         if stated is not None:
             axes = [axis for axis in axes if axis == stated % pred.ndim]
         ignored = {axis: self._ignored_along(axis, target.long()) for axis in axes}
-        if stated is None and (len(axes) > 1 or pred.ndim == 3):  # A language model's loss shifts tokens
+        if must_match or (
+            stated is None and (len(axes) > 1 or pred.ndim == 3)
+        ):  # A language model's loss shifts tokens
             axes = [axis for axis in axes if ignored[axis] is not None]
         if len(axes) != 1:
             return None
@@ -122,7 +147,16 @@ class _Batch:
                     return form
             elif self.gives(each):
                 return form
+        is_bounded, is_hard = bool(((pred >= 0) & (pred <= 1)).all()), bool(((target == 0) | (target == 1)).all())
+        if is_hard and self._has_dice(pred.logit(1e-7) if is_bounded else pred, target):
+            return "probability" if is_bounded else "logit"
         return "logit" if hint == "binary" or (is_one_answer and hint == "focal") else None
+
+    def _has_dice(self, logits: Tensor, target: Tensor) -> bool:
+        "Is the loss a binary cross-entropy plus a Dice or Jaccard loss, with any usual smoothing?"
+        both, sizes = (logits.sigmoid() * target).sum(1), (logits.sigmoid() + target).sum(1)
+        overlaps = [-(2 * both + one) / (sizes + one) for one in (1e-6, 1)] + [-(both + 1) / (sizes - both + 1)]
+        return self.is_sum_of([F.binary_cross_entropy_with_logits(logits, target, reduction="none"), *overlaps], 0.1)
 
     def is_regression(self, pred: Tensor, target: Tensor) -> bool:
         are_classes = len(torch.unique(target.cpu())) <= 2
@@ -130,7 +164,11 @@ class _Batch:
             return False
         misses = (pred - target).abs()
         sizes = misses.sum(1), misses.square().sum(1), F.huber_loss(pred, target, reduction="none").sum(1)
-        return any(_rise_with(self.losses, s) for s in sizes)
+        if any(_rise_with(self.losses, s) for s in sizes):
+            return True
+        sides = [(pred - target).clamp(min=0), (target - pred).clamp(min=0)]  # As in a pinball or expectile loss
+        sides += [side.square() for side in sides]
+        return self.is_sum_of(sides) or self.is_sum_of([column for side in sides for column in side.T])
 
     def like_shaped(self) -> RowScores | None:
         "For a target with one number for each output."
@@ -139,6 +177,9 @@ class _Batch:
         values = ValueScores(in_blocks=is_one) if is_flat or is_one else None
         if self.loss.hint == "distance":
             return values
+        is_unknown = not (self.loss.hint or self.loss.is_stock)
+        if self.loss.hint == "log rate" or (is_unknown and self.is_sum_of([pred.exp() - target * pred], 1e-3)):
+            return values and ValueScores(is_one, are_logs=True)
         if is_flat and not is_one and self.loss.hint not in ("probability", "logit", "binary"):
             entropy = -target * pred.log_softmax(1)
             is_known = self._is_soft(target) and (self.gives(entropy) or self.gives(entropy + target.xlogy(target)))
@@ -182,6 +223,8 @@ def find_scorer(loss: LossFacts, pred: Any, yb: tuple[Any, ...], losses: Tensor 
             found = batch.numbered_positions()
         elif not target.is_floating_point() and target.numel() == len(pred):
             found = batch.numbered_classes()
+        elif pred.ndim > 1:
+            found = batch.classes_as_floats()
     return found or (
         f"outputs of shape {tuple(pred.shape)} and {str(target.dtype).removeprefix('torch.')} targets of shape "
         f"{tuple(target.shape)}, under this loss, are not known to be classes, tags, values, masks or token labels."

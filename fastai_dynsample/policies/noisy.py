@@ -10,8 +10,8 @@ import numpy as np
 
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.trust import revise_trust
 from fastai_dynsample.engine.context import Context
+from fastai_dynsample.judging.trust import revise_trust
 
 # %% ../../nbs/policies/noisy.ipynb #e3f08eab
 _BEFORE_DOUBTS, _BEFORE_SUSPECTS = 0.08, 0.15  # The shares of a first fit that pass before there are any
@@ -66,8 +66,7 @@ class SkipNoisy(SamplePolicy):
         is_warm = done >= _BEFORE_DOUBTS or len(self._trust)
         is_scored = ctx.visits.scores is not None and not ctx.visits.diverged
         if is_warm and is_scored and (acted or ctx.acts_in(ctx.epoch + 1)):
-            self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
-            self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS, ctx.shift)
+            self._trust, self.suspects = revise_trust(ctx.stats, ctx.visits, done >= _BEFORE_SUSPECTS)
 
     def forget_relabelled(self, idx: Array) -> None:
         self.suspects = np.setdiff1d(self.suspects, idx)

@@ -387,10 +387,6 @@ def shifted_tokens(files):
     return learner(TOKENS, TOKENS, lambda: nn.Embedding(5, 5), lambda p, y: F.cross_entropy(p[:, :-1].mT, y[:, 1:]))
 
 
-def counts(files):
-    return learner(X, CLASSES.float()[:, None], lambda: nn.Linear(6, 1), nn.PoissonNLLLoss())
-
-
 def hinge(files):
     return learner(X, X[:, :1].sign(), lambda: nn.Linear(6, 1), lambda p, y: (1 - p * y / 9).relu().mean())
 
@@ -399,7 +395,6 @@ def hinge(files):
     (hinge, "not known to be"),
     (lambda files: quiet(boxes(files)[0]), "a batch has 2 targets"),
     (shifted_tokens, r"shape \(20, 9, 5\).*not known to be"),
-    (counts, "not known to be"),
 ])  # fmt: skip
 def test_a_task_that_cannot_be_audited_says_why(make, why, files):
     with pytest.raises(ValueError, match=f"cannot be audited: .*{why}"):

@@ -16,6 +16,7 @@ from fastai.data.load import DataLoader
 from fastai_dynsample.adapters.learner.column import SamplesColumn, column_place
 from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
 from fastai_dynsample.adapters.learner.loss import loss_of, unmix_loss
+from fastai_dynsample.adapters.learner.missed import score_missed
 from fastai_dynsample.adapters.learner.step import LearnerStep
 from fastai_dynsample.core.checks import callers
 from fastai_dynsample.core.plan import Plan
@@ -122,7 +123,7 @@ class LearnerAdapter:
 
         def read_data() -> None:
             self.data = TrainingData(loaders)
-            self.data.catalog.n_inp = vars(learn.dls).get("n_inp", -1)  # fastai's default is one target
+            self.data.catalog.read_loaders(learn.dls)
             self.layout = self.data.layout_for(policies, ranks.world)
 
         ranks.together(read_data)
@@ -208,6 +209,8 @@ class LearnerAdapter:
 
     def after_fit(self) -> None:
         self.after_train()
+        if self.made_for and not self.is_trial:
+            score_missed(self.learn, self.run, self.data)
         self.close()
 
     def close(self) -> None:

@@ -83,6 +83,7 @@ class TrainingData:
         self.source = source if self.given_batches is None else replace(source, custom="`batches` of its own")
         others = tuple(getattr(other, "dataset", None) for other in loaders[1:])
         self.catalog, self.feed = Catalog(self.dl.dataset, source.members, others), Feed(self.dl, traced)
+        self.feed.catalog = self.catalog
         for tfm in getattr(getattr(self.dl, "after_item", None), "fs", ()):
             if is_a(tfm, "AddMaskCodes") and tfm.codes is not None:
                 self.catalog.mask_codes = list(tfm.codes)

@@ -52,7 +52,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
 class PlanLoader(PlainLoop):
     "Loads the epochs that `policies` plan. Yields `(idx, *batch)`, or `(idx, batch)` if a batch is no tuple or list."
 
-    _LOOK, _SAVES_ALL_RANKS, _MAY_RESTART = 1, True, False
+    _LOOK, _LOADS, _SAVES_ALL_RANKS, _MAY_RESTART = 1, True, True, False
     _INSIDE = (*PlainLoop._INSIDE, "_feed", "_handed", "_latest_idx", "_calls_lag")
 
     def __init__(
@@ -92,6 +92,7 @@ class PlanLoader(PlainLoop):
     def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
         super()._make_run(settings, ranks, shared)
         self._feed = Feed(self._loader, counts_rows=False)
+        self._feed.catalog = self._run.team.catalog
         self._handed: deque[Rows] = deque(maxlen=_MOST_UNREPORTED)
         self._latest_idx: Tensor | None = None
         self._calls_lag = False  # Has a call come for another batch than the latest?

@@ -64,6 +64,7 @@ class LoopSetUp:
     "Holds the run of a `PlainLoop`."
 
     _LOOK: int  # The most batches that may be only a look
+    _LOADS = False  # Does it load the batches itself?
     _undo_trial: ExitStack | None = None  # Inside `trial`
     _INSIDE: tuple[str, ...] = (
         "_settings",
@@ -99,6 +100,11 @@ class LoopSetUp:
         make_team = partial(Team, settings.policies, catalog, layout, settings.n_epoch, settings.seed, shared=shared)
         run = Run(make_team, ranks if shared is None else replace(ranks, gather=None))
         run.ranks = ranks
+        if catalog.corrections is not None and not self._LOADS:
+            raise ValueError(
+                f"`{catalog.corrections.name}` gives new labels, but a {type(self).__name__} only chooses the samples, "
+                "and cannot change them. Use PlanLoader, or correct the labels in the data."
+            )
         if ranks.are_apart:
             run.team.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
         self._settings, self._run = settings, run

@@ -134,6 +134,7 @@ class TrainerData:
         shuffle = not isinstance(self.sampler, tud.SequentialSampler)
         self.layout = Layout(batches.batch_size, shuffle, batches.drop_last, world, lengths, lengths is not None)
         self.catalog, self.feed = TrainerCatalog(dataset), Feed(loader, counts_rows=False)
+        self.feed.catalog = self.catalog
         is_repeatable = not shuffle or hasattr(self.sampler, "set_epoch")
         self.has_own_order = is_repeatable and len(loader) > 0  # Else each epoch is planned
 
