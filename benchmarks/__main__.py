@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from . import (
+    audit,
+    audit_scale,
     faster,
     fine_tunes,
     groups,
@@ -35,6 +37,8 @@ SUITES: dict[str, Suite] = {
     "fine_tunes": fine_tunes.runs,
     "padding": padding.runs,
     "trainers": trainers.runs,
+    "audit": audit.runs,
+    "audit_scale": audit_scale.runs,
     "noise": noise.runs,
     "people": people.runs,
     "other_tasks": other_tasks.runs,

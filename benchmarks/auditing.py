@@ -27,7 +27,7 @@ def audit_figures(wrong: Any, score: Any, is_issue: Any) -> Result:
 
 def by_label_issues(source: Any) -> Audit:
     issues = label_issues(source).sort_index()
-    return issues.score.to_numpy(), issues.is_issue.to_numpy()
+    return issues.score.to_numpy(), issues.is_issue.to_numpy(bool, na_value=False)
 
 
 def fitted(data: Data, seed: int, epochs: int, cbs: Any = None, **learner_kwargs: Any) -> Any:

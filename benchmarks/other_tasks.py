@@ -12,7 +12,7 @@ from torch import Tensor
 from fastai_dynsample import TrackSamples, label_issues
 
 from . import planted
-from .auditing import Audit, audit_figures, by_cleanlab, fitted, out_of_fold
+from .auditing import Audit, audit_figures, by_cleanlab, by_label_issues, fitted, out_of_fold
 from .planted import Planted
 from .runs import Result, Run
 
@@ -87,7 +87,7 @@ def run(name: str, method: str, seed: int, quick: bool) -> Result:
         return figures if is_issue is not None else {key: figures[key] for key in ("auroc", "average_precision")}
     fitted(task.data, seed, task.epochs, track := TrackSamples(), **fit)
     issues = label_issues(track).sort_index()
-    return audit_figures(task.wrong, issues.score, issues.is_issue) | suggestions(name, task, issues)
+    return audit_figures(task.wrong, *by_label_issues(track)) | suggestions(name, task, issues)
 
 
 def runs(quick: bool) -> Iterator[Run]:

@@ -44,6 +44,21 @@ def _chosen(n: int, rng: np.random.Generator) -> list[int]:
     return [int(i) for i in np.flatnonzero(rng.random(n) < SHARE)]
 
 
+def by_region(x: Any, truth: Any, share: float, size: int, chance: float, rng: np.random.Generator) -> Any:
+    """Systematic errors in about that `share` of the classes `truth`.
+
+    A region is the `size` rows of one class that are nearest to one of them. Each gets the same other class, with that
+    `chance`.
+    """
+    given, classes, points = truth.copy(), truth.max() + 1, x - x.mean(0)
+    points /= np.linalg.norm(points, axis=1, keepdims=True)
+    for centre in rng.integers(len(truth), size=max(1, round(share * len(truth) / (size * chance)))):
+        own = np.flatnonzero(truth == truth[centre])
+        region = own[np.argsort(-points[own] @ points[centre])[:size]]
+        given[region[rng.random(len(region)) < chance]] = (truth[centre] + rng.integers(1, classes)) % classes
+    return given
+
+
 def plant_tags(truth: Tensor, rng: np.random.Generator) -> Tensor:
     """A tag is added, removed or replaced, each as often. New tags are drawn as often as the data has them."""
     y, frequency = truth.clone(), truth.mean(0).numpy().astype(float)
