@@ -1288,6 +1288,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fastai_dynsample/audit/samples/cells.py'),
                                                       'fastai_dynsample.audit.samples.cells.as_label': ( 'audit/samples/cells.html#as_label',
                                                                                                          'fastai_dynsample/audit/samples/cells.py'),
+                                                      'fastai_dynsample.audit.samples.cells.as_numbers': ( 'audit/samples/cells.html#as_numbers',
+                                                                                                           'fastai_dynsample/audit/samples/cells.py'),
                                                       'fastai_dynsample.audit.samples.cells.objects': ( 'audit/samples/cells.html#objects',
                                                                                                         'fastai_dynsample/audit/samples/cells.py'),
                                                       'fastai_dynsample.audit.samples.cells.plain': ( 'audit/samples/cells.html#plain',

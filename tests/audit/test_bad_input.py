@@ -152,3 +152,9 @@ def test_a_cache_that_cannot_be_used_says_what_to_do():
     Path("taken").touch()
     with pytest.raises(OSError, match="`cache=`"):
         audit(pd.DataFrame({"text": texts()}), features=counts, cache="taken")
+
+
+def test_labels_that_are_numbers_with_commas_are_not_taken_for_classes():
+    df = table()
+    with pytest.raises(ValueError, match="read as numbers, but the row 0 has .5,008"):
+        audit(df.assign(label=(df.a + 5000).map("{:,.2f}".format)))

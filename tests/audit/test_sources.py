@@ -231,6 +231,9 @@ AS_PEOPLE_HOLD_IT = {
     "stray spaces": lambda df: df.assign(label=df.label.mask(df.index % 4 == 0, df.label + " "), shop=" " + df.shop),
     "an empty column": lambda df: df.assign(notes=np.nan),
     "a saved index": lambda df: df.assign(**{"Unnamed: 0": range(150)}),
+    "thousands": lambda df: df.assign(a=(df.a * 1024).map("{:,.4f}".format)),
+    "decimal commas": lambda df: df.assign(a=df.a.map("{:.7f}".format).str.replace(".", ",")),
+    "a header as typed": lambda df: df.rename(columns={"label": " Label"}),
     "other units": lambda df: df.assign(a=df.a * 1024 + 2**20),
 }
 

@@ -44,6 +44,19 @@ def as_label(value: Any) -> Any:
     return unicodedata.normalize("NFC", value).strip() or None if isinstance(value, str) else value
 
 
+def as_numbers(values: Iterable[Any]) -> Array:
+    "Floats, with NaN for what is no number. Text is read as 1,234.5 or as 1.234,5, whichever fits more of it."
+    cells = pd.Series(list(values), dtype=object)
+    readings = [pd.to_numeric(cells, errors="coerce")]
+    if readings[0].isna().any():
+        text = cells.map(str).astype(object).str.strip()
+        for group, point in ",.", ".,":
+            fits = text.str.fullmatch(rf"[-+]?(\d+|\d{{1,3}}([{group}\s]\d{{3}})+)([{point}]\d+)?")
+            bare = text.where(fits, "").str.replace(rf"[{group}\s]", "", regex=True).str.replace(point, ".")
+            readings.append(pd.to_numeric(bare, errors="coerce"))
+    return np.asarray(max(readings, key=pd.Series.count), float)
+
+
 def objects(values: Iterable[Any]) -> Array:
     "An array with one cell for each of `values`, even if they are tuples."
     return np.fromiter(values, object)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.audit.samples.cells import objects
+from fastai_dynsample.audit.samples.cells import as_numbers, objects
 from fastai_dynsample.audit.samples.pictures import is_picture
 from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, names_columns, split_names
 from fastai_dynsample.core.checks import some
@@ -106,7 +106,7 @@ def _kind_of(columns: Columns, name: Any) -> str:
         return "counter" if is_whole and is_counter(columns.whole([name])[name]) else "plain"
     if np.mean(list(map(is_picture, texts))) > 0.5:
         return "images"
-    if pd.to_numeric(pd.Series(texts), errors="coerce").notna().mean() > 0.5:
+    if np.isnan(as_numbers(texts)).mean() < 0.5:
         return "plain"
     if np.median([len(text.split()) if text.isascii() else len(text) / 3 for text in texts]) >= _WORDS_OF_PROSE:
         return "text"
@@ -233,7 +233,8 @@ def part_in(columns: Columns, request: Request, may_lack_labels: bool = False, h
         return Part(0)
     label = request.label
     if label is None:
-        label = next((name for name in _LABEL_COLUMNS if name in columns.names), None)
+        spelled = {str(name).strip().lower(): name for name in columns.names} | {name: name for name in columns.names}
+        label = next((spelled[name] for name in _LABEL_COLUMNS if name in spelled), None)
     elif may_lack_labels and isinstance(label, str) and label not in columns.names:
         label = None
     named = {"label": label, "key": request.key, "split": request.split, "inputs": request.inputs}

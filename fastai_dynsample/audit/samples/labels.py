@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fastai_dynsample.audit.samples.cells import as_label, objects
+from fastai_dynsample.audit.samples.cells import as_label, as_numbers, objects
 from fastai_dynsample.core.checks import Array, some
 
 # %% ../../../nbs/audit/samples/labels.ipynb #991ab833
@@ -72,7 +72,7 @@ def _task_of_single_values(cells: Array) -> str:
         raise ValueError(
             "The labels only count the rows, as an index at the end of each item does. Pass them as `label=`."
         )
-    numbers = pd.to_numeric(distinct, errors="coerce").astype(float)
+    numbers = as_numbers(distinct)
     is_text, are_whole = not all(map(_is_number, distinct)), not (numbers % 1).any()
     if np.isnan(numbers).mean() > 0.2 or (is_text and len(distinct) <= _FEW):
         return "classes"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.audit.samples.cells import as_label
+from fastai_dynsample.audit.samples.cells import as_label, as_numbers
 from fastai_dynsample.core.checks import Array, some
 
 # %% ../../../nbs/audit/samples/tables.ipynb #4f975897
@@ -34,7 +34,7 @@ def _cleaned(cells: pd.Series) -> pd.Series:
         return (cells - cells.min()).dt.total_seconds()
     if cells.dtype.kind not in "biuf":
         codes, values = pd.factorize(cells.astype(object).map(as_label))
-        numbers = pd.to_numeric(pd.Series(values, dtype=object), errors="coerce").astype(float).to_numpy()
+        numbers = as_numbers(values)
         # A few words among many numbers, such as 'n/a' or '?', stand for missing values
         if np.isnan(numbers).sum() > min(3, len(numbers) / 10):
             return pd.Series(np.array([*map(str, values), ""], object)[codes], dtype=object)
