@@ -61,7 +61,7 @@ def test_a_policy_takes_nothing_from_the_engine_but_its_public_face():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fastai_dynsample"):
                 names = {alias.name for alias in node.names}
                 assert not names & {"store_of", "record_of"}
-                if node.module.split(".")[1] not in ("core", "policies"):
+                if node.module.split(".")[1] not in ("core", "judging", "policies"):
                     assert names <= {"Context", *dyn.__all__}, node.module
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
                 assert node.attr != "_record"

@@ -264,4 +264,4 @@ def test_a_hugging_face_model_and_dataset_work_under_a_learner():
     learn.fit(2, 0.1, cbs=policies)
     assert track.stats.epochs == 3
     for issues in dyn.label_issues(track), dyn.label_issues(learn):
-        assert issues.sort_index().label.tolist() == list(data["label"])
+        assert issues.sort_index().label.tolist() == [NAMES[label] for label in data["label"]]
