@@ -61,8 +61,8 @@ def _audit() -> None:
         )
 
     def run(seed: int) -> dict[str, float]:
-        policies = {"Plain, 3 epochs": [], "UseAudit(audit), 3 epochs": [UseAudit(audit)]}
-        return {method: task.accuracy(task.fit(seed, 3, cbs)) for method, cbs in policies.items()}
+        policies = {"Plain, 15 epochs": [], "UseAudit(audit), 15 epochs": [UseAudit(audit)]}
+        return {method: task.accuracy(task.fit(seed, 15, cbs)) for method, cbs in policies.items()}
 
     _show("accuracy, %", map(run, _SEEDS))
 
