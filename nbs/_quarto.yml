@@ -27,6 +27,7 @@ project:
     - /core/stats.ipynb
     - /judging/judge.ipynb
     - /judging/trust.ipynb
+    - /judging/confusions.ipynb
     - /engine/answers.ipynb
     - /loading/indexed.ipynb
     - /measure/unreduced.ipynb

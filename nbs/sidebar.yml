@@ -90,6 +90,7 @@ website:
               - audit/finders/copies.ipynb
               - audit/finders/outliers.ipynb
               - judging/trust.ipynb
+              - judging/confusions.ipynb
       - section: Benchmarks
         contents:
           - benchmarks.ipynb

@@ -11,14 +11,16 @@ import numpy as np
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import ranges
 from fastai_dynsample.core.stats import CHUNK, SampleStats, Visits
+from fastai_dynsample.judging.confusions import Confusions
 from fastai_dynsample.judging.history import class_margins
 from fastai_dynsample.judging.judge import judge
 
 # %% ../../nbs/judging/trust.ipynb #72014681
-_DOUBTED, _DOUBTED_IF_FEW = np.array([0.05, 0.65]), np.array([0.85, 0.98])  # The chances at which trust is 1 and 0
+_DOUBTED = np.array([0.05, 0.65])  # The chances at which trust is 1 and 0
+_IN_A_FIT, _IN_A_FIT_IF_FEW = np.array([0.02, 0.25]), np.array([0.85, 0.98])
 _FEW_WRONG = (0.03, 0.08)
 _REPEATS, _FIRST_AGREES = (0.45, 0.58), (0.34, 0.38)  # From where doubts start to count, to where they count in full
-_LEAST_TRUST = 0.1  # Under it, a sample is left out
+_LEAST_TRUST, _FULL_TRUST = 0.1, 0.98  # Past these, trust is 0 and 1
 _LEAST_VISITS, _MOST_LEFT_OUT = 2, 0.75  # For a sample to be left out; and the share of a class that may be
 
 
@@ -51,18 +53,33 @@ def _within_the_cap(stats: SampleStats, out: Array, sizes: Array) -> Array:
     return np.sort(out[ranges(1, np.bincount(label)) <= most[label]])
 
 
-def revise_trust(stats: SampleStats, visits: Visits, may_leave_out: bool) -> tuple[Array, Array]:
-    "Each sample's trust after these `visits`, and the sorted indices whose trust is 0."
+def _judged(stats: SampleStats, steadiness: float) -> Array:
+    p_wrong = judge([class_margins(stats)]).p_wrong
+    are_few = np.interp(np.nansum(p_wrong) / max(np.count_nonzero(stats.scored), 1), _FEW_WRONG, (1, 0))
+    trust = trust_in(p_wrong, _IN_A_FIT + are_few * (_IN_A_FIT_IF_FEW - _IN_A_FIT))
+    return np.asarray(1 - np.float32(steadiness) * (1 - trust))
+
+
+def revise_trust(
+    stats: SampleStats, trust: Array, visits: Visits, may_leave_out: bool, shift: Array | None = None
+) -> Array:
+    "Judge the `visits`, whose loss had the `shift`, afresh in `trust`. Gives the sorted indices whose trust is 0."
     assert visits.scores is not None
     some = slice(None, None, 1 + len(visits.idx) // CHUNK)
     steadiness = _steadiness(stats, visits.idx[some], visits.scores[0, some])
-    p_wrong = judge([class_margins(stats)]).p_wrong
-    are_few = np.interp(np.nansum(p_wrong) / max(np.count_nonzero(stats.scored), 1), _FEW_WRONG, (1, 0))
-    trust = 1 - np.float32(steadiness) * (1 - trust_in(p_wrong, _DOUBTED + are_few * (_DOUBTED_IF_FEW - _DOUBTED)))
+    confusions = Confusions(stats, steadiness)
+    for start in range(0, len(visits.idx), CHUNK):
+        idx, scores = visits.idx[start : start + CHUNK], visits.scores[:, start : start + CHUNK]
+        finite = np.isfinite(scores[0] + scores[1])
+        if not finite.all():
+            idx, scores = idx[finite], scores[:, finite]
+        found = confusions.trust(scores, stats.recent_margin[idx], shift)
+        trust[idx] = np.maximum(found, found > _FULL_TRUST)  # Of a sample's visits, the last is written last
+    np.maximum(trust, _judged(stats, steadiness), out=trust)
     low = np.flatnonzero(trust < _LEAST_TRUST)
     out = _within_the_cap(
         stats, low[(stats.scored[low] >= _LEAST_VISITS) & may_leave_out], np.bincount(stats.label + 1)[1:]
     )
     trust[low] = np.maximum(trust[low], 1e-3)
     trust[out] = 0
-    return trust, out
+    return out

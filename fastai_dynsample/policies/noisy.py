@@ -66,7 +66,8 @@ class SkipNoisy(SamplePolicy):
         is_warm = done >= _BEFORE_DOUBTS or len(self._trust)
         is_scored = ctx.visits.scores is not None and not ctx.visits.diverged
         if is_warm and is_scored and (acted or ctx.acts_in(ctx.epoch + 1)):
-            self._trust, self.suspects = revise_trust(ctx.stats, ctx.visits, done >= _BEFORE_SUSPECTS)
+            self._trust = self._trust if len(self._trust) else np.ones(ctx.n, np.float32)
+            self.suspects = revise_trust(ctx.stats, self._trust, ctx.visits, done >= _BEFORE_SUSPECTS, ctx.shift)
 
     def forget_relabelled(self, idx: Array) -> None:
         self.suspects = np.setdiff1d(self.suspects, idx)

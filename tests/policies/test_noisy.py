@@ -86,7 +86,7 @@ def test_a_model_that_disputes_most_labels_is_not_believed_and_clean_data_loses_
 
 def test_no_class_loses_more_than_three_quarters(monkeypatch):
     monkeypatch.setattr("fastai_dynsample.judging.trust.trust_in", lambda p_wrong, _: np.zeros_like(p_wrong))
-    simulate(policy := SkipNoisy(), lambda e: 5 + JITTER, LABELS, 4)
+    simulate(policy := SkipNoisy(), lambda e: np.where(np.arange(1000) % 5 > 0, -5, 5) + JITTER, LABELS, 4)
     assert np.bincount(LABELS[policy.suspects]).tolist() == [375, 352, 22]
 
 
@@ -99,10 +99,27 @@ def test_the_same_doubt_counts_for_more_where_many_labels_are_wrong():
     assert trust_in_the_last(np.zeros(1000, bool)) > 0.9 > 0.6 > trust_in_the_last(np.arange(1000) % 4 == 0)
 
 
+def test_the_same_doubt_counts_only_where_classes_are_really_confused():
+    """A fifth of class 1 is labelled 0, and none of class 2. So 1-in-9 odds count against a 0 that looks like a 1."""
+    real, labels = np.repeat([0, 1, 1, 2, 1, 2], [400, 80, 320, 400, 1, 1]), np.repeat([0, 1, 2, 0], [480, 320, 400, 2])
+    pred = 8 * torch.nn.functional.one_hot(torch.tensor(real), 3).float()
+    pred[-2:, 0] = 8 - np.log(9)
+    y, policy = torch.tensor(labels), SkipNoisy()
+    sampler, weights = PlanSampler(len(y), 100, policy, n_epoch=3, seed=0), torch.zeros(len(y))
+    for _ in range(3):
+        for idx in sampler:
+            weights[idx] = sampler.weights(idx)
+            sampler.update(idx, torch.zeros(len(idx)), pred=pred[idx], yb=y[idx])
+    assert policy.suspects.tolist() == list(range(400, 480)) and set(weights[:400].tolist()) == {1}
+    bayes = [1 / 9 / (1 / 9 + 1.8 * odds) for odds in (80.5 / 320.5, 0.5 / 400.5)]
+    np.testing.assert_allclose(weights[-2:], bayes, atol=0.021)
+
+
 def test_it_has_the_same_judge_as_label_issues():
     simulate(policy := SkipNoisy(), lambda e: np.where(WRONG, -3, 3) + 1.5 * JITTER, LABELS, 3)
     issues, trust = label_issues(policy).sort_index(), policy.trust_labels(None)
-    assert trust[issues.is_issue].max() <= trust[~issues.is_issue].min() and issues.is_issue[policy.suspects].all()
+    assert len(policy.suspects) > 100 and issues.is_issue[policy.suspects].all()
+    assert trust[~issues.is_issue.to_numpy(bool)].mean() > 0.95
 
 
 def test_a_repeated_sample_may_first_favour_a_class_that_has_no_labels():
@@ -123,9 +140,8 @@ def test_skip_easy_does_not_spend_its_budget_on_suspects():
 
 
 @pytest.mark.parametrize("rater", [SkipEasy, SampleByLoss])
-def test_doubted_samples_are_not_taken_for_hard_ones(rater, monkeypatch):
-    """Their trust is too high for them to be left out, and their losses are the highest."""
-    monkeypatch.setattr("fastai_dynsample.judging.trust._DOUBTED", np.array([0.05, 1.4]))
+def test_doubted_samples_are_not_taken_for_hard_ones(rater):
+    """Their margins are too mild for them to be left out, and their losses are the highest."""
 
     def share_of_doubted(policies):
         _, loaded = simulate(policies, lambda e: np.where(WRONG, -1.8, 2.5) + JITTER / 10, LABELS, 12)
