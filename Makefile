@@ -10,7 +10,7 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 
 # These warnings hold a local path, which must not reach the stored outputs or the site.
-outputs tutorial docs: export PYTHONWARNINGS = ignore:`torch.jit.script`,ignore:'pin_memory',ignore:IProgress
+outputs tutorial docs: export PYTHONWARNINGS = ignore:`torch.jit.script`,ignore:'pin_memory',ignore:IProgress,ignore:The given NumPy array
 
 .PHONY: demo tutorial test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
