@@ -33,10 +33,10 @@ class Confusions:
             at = np.flatnonzero(wrong)
             pairs.append(self._pair(stats.rival[part][at], label[at]))
         _, wrongs, agreed, _ = by_kind = counts[4:].reshape(-1, 4).T  # The first four are of samples with no label yet
-        sizes = by_kind.sum(0)
+        self.sizes = by_kind.sum(0)
         self.pairs = np.bincount(np.concatenate(pairs), None, min(self.n_classes**2, _MOST_PAIRS)).astype(np.float32)
-        self.right = (sizes - wrongs + 0.5).astype(np.float32)
-        self.learned = (steadiness * np.minimum(agreed / np.maximum(_LEARNED * sizes, 1e-9), 1)).astype(np.float32)
+        self.right = (self.sizes - wrongs + 0.5).astype(np.float32)
+        self.learned = (steadiness * np.minimum(agreed / np.maximum(_LEARNED * self.sizes, 1e-9), 1)).astype(np.float32)
 
     def _pair(self, real: Array, label: Array) -> Array:
         return np.asarray((real.astype(np.int64) * self.n_classes + label) & (_MOST_PAIRS - 1))

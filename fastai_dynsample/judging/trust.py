@@ -77,9 +77,7 @@ def revise_trust(
         trust[idx] = np.maximum(found, found > _FULL_TRUST)  # Of a sample's visits, the last is written last
     np.maximum(trust, _judged(stats, steadiness), out=trust)
     low = np.flatnonzero(trust < _LEAST_TRUST)
-    out = _within_the_cap(
-        stats, low[(stats.scored[low] >= _LEAST_VISITS) & may_leave_out], np.bincount(stats.label + 1)[1:]
-    )
+    out = _within_the_cap(stats, low[(stats.scored[low] >= _LEAST_VISITS) & may_leave_out], confusions.sizes)
     trust[low] = np.maximum(trust[low], 1e-3)
     trust[out] = 0
     return out

@@ -75,7 +75,8 @@ class _Batch:
         if self.losses is None or len(self.losses) < len(terms) + _LEAST_ROWS:
             return False
         table = torch.stack([self.losses, *(term.reshape(len(term), -1).sum(1) for term in terms)], 1).cpu().double()
-        losses, sums = (table - table.mean(0)).numpy()[:, 0], (table - table.mean(0)).numpy()[:, 1:]
+        centred = (table - table.mean(0)).numpy()
+        losses, sums = centred[:, 0], centred[:, 1:]
         return bool(table.isfinite().all() and nnls(sums, losses)[1] < slack * np.linalg.norm(losses))
 
     def classes_as_floats(self) -> RowScores | None:
@@ -103,9 +104,8 @@ class _Batch:
         if stated is not None:
             axes = [axis for axis in axes if axis == stated % pred.ndim]
         ignored = {axis: self._ignored_along(axis, target.long()) for axis in axes}
-        if must_match or (
-            stated is None and (len(axes) > 1 or pred.ndim == 3)
-        ):  # A language model's loss shifts tokens
+        is_unclear = stated is None and (len(axes) > 1 or pred.ndim == 3)  # A language model's loss shifts tokens
+        if must_match or is_unclear:
             axes = [axis for axis in axes if ignored[axis] is not None]
         if len(axes) != 1:
             return None
