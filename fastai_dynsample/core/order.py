@@ -14,6 +14,11 @@ from fastai_dynsample.core.checks import Array
 _TIE_BITS = 14  # The fewest random bits that may break ties
 
 
+def fixed_rng() -> np.random.Generator:
+    "For picking rows in the same way each time. With a common seed, the picks would follow data that was made with it."
+    return np.random.default_rng(0x9E3779B97F4A7C15)
+
+
 def sort_by(keys: Array | None, values: Array, rng: np.random.Generator | None = None) -> Array:
     "`values` in order of `keys`; ties are random with `rng`, else ascending. Both hold integers of at least 0."
     if not len(values):

@@ -9,6 +9,7 @@ __all__ = []
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.order import fixed_rng
 from fastai_dynsample.core.stats import CHUNK, SampleStats
 
 # %% ../../nbs/judging/confusions.ipynb #d5e955ea
@@ -23,7 +24,7 @@ class Confusions:
 
     def __init__(self, stats: SampleStats, steadiness: float) -> None:
         margin, self.n_classes = stats.recent_margin, int(max(stats.label.max(), stats.rival.max(), 0)) + 1
-        some = margin[np.random.default_rng(0).integers(stats.n, size=CHUNK)] if stats.n > CHUNK else margin
+        some = margin[fixed_rng().integers(stats.n, size=CHUNK)] if stats.n > CHUNK else margin
         cut = -_WRONG_DEPTH * np.median(some[some > 0]) if (some > 0).any() else -np.inf
         counts, pairs = np.zeros(4 * self.n_classes + 4), []
         for start in range(0, stats.n, CHUNK):

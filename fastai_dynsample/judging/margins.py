@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.order import ranges
+from fastai_dynsample.core.order import fixed_rng, ranges
 
 # %% ../../nbs/judging/margins.ipynb #13faf2ca
 _CENTRING = 0.75  # The share that is taken out of the difference between two classes' levels
@@ -52,14 +52,14 @@ def spaced(values: Array, most: int = _ENOUGH) -> Array:
     "At most so many of `values`, picked without regard to any period in them."
     if len(values) <= most:
         return values
-    return np.asarray(values[np.sort(np.random.default_rng(0).choice(len(values), most, replace=False))])
+    return np.asarray(values[np.sort(fixed_rng().choice(len(values), most, replace=False))])
 
 
 def upper_quartiles(margin: Array, label: Array, n_classes: int, otherwise: float) -> Array:
     "Of each class's margins. Wrong labels hardly move it."
     if len(margin) > 4 * _ENOUGH:  # Thin out the large classes
         chance = max(_ENOUGH / n_classes, 100) / np.maximum(np.bincount(label, minlength=n_classes), 1)
-        kept = np.random.default_rng(0).random(len(label), np.float32) < chance.astype(np.float32)[label]
+        kept = fixed_rng().random(len(label), np.float32) < chance.astype(np.float32)[label]
         margin, label = margin[kept], label[kept]
     order, counts = np.lexsort((margin, label)), np.bincount(label, minlength=n_classes)
     at_quartile = order[ranges(0, counts) == np.repeat(np.ceil(0.75 * (counts - 1)), counts)]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.order import fixed_rng
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.kinds import TensorsReader
@@ -68,7 +69,7 @@ class StepScale:
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
-            chosen = np.random.default_rng(0).choice(pool, min(len(pool), _LOADED), replace=False)
+            chosen = fixed_rng().choice(pool, min(len(pool), _LOADED), replace=False)
             targets = [attempt(host, self.load, idx) for idx in chosen[:, None]]
         parts = [self.divisor.of_rows(target, self.axis).sum() for target in targets if isinstance(target, Tensor)]
         return float(torch.stack(parts).mean()) if parts else 0.0

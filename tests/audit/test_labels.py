@@ -46,6 +46,13 @@ def test_clean_labels_get_few_flags_and_weak_features_are_named(gap, most, is_we
     )
 
 
+@pytest.mark.parametrize("seed", [0, 1, 42])
+def test_many_rows_are_judged_alike_whatever_seed_made_them(seed):
+    x, y, wrong, bayes = noisy(80_000, 10, 5, 0.1, seed)
+    found = audit(pd.DataFrame({"label": y}), probs=softmax(5 * x[:, :10], 1)).table
+    assert f1_score(wrong, found.wrong_label.to_numpy(bool)) > f1_score(wrong, bayes > 0.45) - 0.03
+
+
 @pytest.mark.parametrize("make", [make_moons, make_circles])
 @pytest.mark.parametrize("as_table", [False, True])
 def test_classes_that_no_line_parts(make, as_table):

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastai_dynsample.adapters.learner.examination import Examination
 from fastai_dynsample.adapters.learner.loss import loss_of, pulls_of
 from fastai_dynsample.core.checks import Array, warn
+from fastai_dynsample.core.order import fixed_rng
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.introspect import is_a
@@ -39,7 +40,7 @@ def _undoes_class_weights(plan: Plan, catalog: Catalog, facts: LossFacts) -> boo
         pull = weights[classes] / np.bincount(batches, weights[classes]).clip(1e-30)[batches]
         return np.asarray(np.bincount(classes, pull, len(weights)) / pull.sum())
 
-    rng = np.random.default_rng(0)
+    rng = fixed_rng()
     found = np.stack([shares(classes) for classes in (planned, *(rng.permutation(planned) for _ in range(_SHUFFLES)))])
     moved, *by_chance = abs(found - found[1:].mean(0)).sum(1) / 2
     return bool(moved > _MATTERS + max(by_chance))

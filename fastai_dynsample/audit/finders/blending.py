@@ -21,12 +21,12 @@ from fastai_dynsample.judging.margins import Margins, Standing, margins_of, spac
 # %% ../../../nbs/audit/finders/blending.ipynb #a8240033
 Model = Callable[[Array], Array]  # From rows of the graph to their logits or numbers
 _FIT_ROWS, _FIT_CELLS = 10_000, 1 << 20  # The most that weights are fitted on: rows, and rows times targets
-_LEAST_FEATURES, _LEAST_A_CLASS, _MORE_DISPUTES = (
-    16,
-    100,
-    0.25,
-)  # To screen teachers. The last is a share of the close calls
-_MOST_CLOSE_CALLS = 0.13  # With more, the features are too weak to screen by
+_LEAST_FEATURES, _LEAST_A_CLASS = 16, 100  # To screen teachers
+_MORE_DISPUTES = 0.25  # That screening may add, as a share of the close calls
+_MOST_CLOSE_CALLS, _PER_DISPUTE = (
+    0.095,
+    0.06,
+)  # With more, the features are too weak to screen by. Wrong labels add a few
 _SMOOTHING = 0.02  # Added to a predicted share before its logarithm
 
 
@@ -98,7 +98,7 @@ def blend_classes(predictors: Predictors) -> Model:
         return mixed
     before = _standing(mixed, predictors, rows).value
     close_calls = np.mean((before < 0) & (before > -0.5))
-    if close_calls > _MOST_CLOSE_CALLS:
+    if close_calls > _MOST_CLOSE_CALLS + _PER_DISPUTE * np.mean(before < 0):
         return mixed
     standing = _standing(stiff, predictors, teachers)
     disputed = teachers[(standing.value < 0) & (standing.apart > 0.5)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastai_dynsample.audit.finders.graph import Graph, blocks
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.order import fixed_rng
 from fastai_dynsample.judging.misses import spread_of
 
 # %% ../../../nbs/audit/finders/outliers.ipynb #aeaad601
@@ -52,7 +53,7 @@ def find_outliers(graph: Graph, group: Array, is_table: bool, sketches: Array | 
     known = distances[~np.isnan(distances)]
     if not len(known):
         return distances, np.zeros(len(group), bool)
-    pairs = _off_the_sphere(graph.points[np.random.default_rng(0).integers(len(group), size=(2, 4096))])
+    pairs = _off_the_sphere(graph.points[fixed_rng().integers(len(group), size=(2, 4096))])
     at_random = np.linalg.norm(pairs[0] - pairs[1], axis=1)
     typical, usual = (
         np.median(at_random[at_random > 0]) if at_random.any() else 1,
