@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # These warnings hold a local path, which must not reach the stored outputs or the site.
 outputs tutorial docs: export PYTHONWARNINGS = ignore:`torch.jit.script`,ignore:'pin_memory',ignore:IProgress,ignore:The given NumPy array
 
-.PHONY: demo tutorial test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
+.PHONY: browser test-apps demo tutorial test test-notebooks test-device test-cpu sync-check lint export outputs docs readme bench test-install test-oldest test-gpu test-xla
 
 demo: $(VENV)/.base
 	$(RUN) python -m fastai_dynsample.demo
@@ -25,8 +25,17 @@ test-notebooks: $(VENV)/.dev
 test-device: $(VENV)/.dev
 	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS) tests_device
 
-test-cpu: $(VENV)/.dev
+test-cpu: $(VENV)/.dev browser
 	$(RUN) $(ONE_THREAD) pytest -q -n $(WORKERS)
+
+# The review page is tested in Debian's Chromium. On another system, put a `chromium` on the PATH yourself.
+browser:
+	command -v chromium || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; }
+
+test-apps: $(VENV)/.dev browser
+	command -v soffice || { apt-get update -qq && apt-get install -qq --no-install-recommends libreoffice-calc; }
+	$(RUN) pip install -q jupyterlab
+	$(RUN) $(ONE_THREAD) pytest -q tests_apps
 
 sync-check: $(VENV)/.dev
 	$(RUN) python tools/check_sync.py
@@ -45,10 +54,10 @@ outputs: export
 	$(RUN) $(ONE_THREAD) nbdev_test --save --n-workers $(WORKERS)
 	$(RUN) nbdev-clean
 
-tutorial: $(VENV)/.dev
+tutorial: $(VENV)/.dev browser
 	$(RUN) $(ONE_THREAD) nbdev_test nbs/tutorial.ipynb --flags notest --save --cell-timeout 0
 	$(RUN) nbdev-clean
-	$(RUN) python tools/readme.py
+	$(RUN) python tools/screenshot.py
 
 docs: $(VENV)/.dev
 	$(RUN) tools/with_quarto.sh nbdev-docs --n-workers $(WORKERS)
@@ -67,7 +76,7 @@ test-install: $(VENV)/.dev
 FLOORS = $(shell grep -o '[a-z-]*>=[0-9.]*' settings.ini | sed 's/>=/==/') 'plum-dispatch<2.10' \
 	datasets==4.0.0 pyarrow==18.1.0
 
-test-oldest: .venv-oldest/.oldest
+test-oldest: .venv-oldest/.oldest browser
 	$(ONE_THREAD) .venv-oldest/bin/python -m pytest -q -n $(WORKERS)
 
 .venv-oldest/.oldest: settings.ini Makefile

@@ -14,11 +14,14 @@ from typing import Any
 
 import pandas as pd
 
+from fastai_dynsample.audit.applying.marks import marked
 from fastai_dynsample.audit.finders.examining import CHECKS, Examination
 from fastai_dynsample.audit.finders.views import as_predictions
 from fastai_dynsample.audit.finders.witnesses import Evidence, Witnesses
 from fastai_dynsample.audit.findings import flags_of
-from fastai_dynsample.audit.result import About, Audit
+from fastai_dynsample.audit.record import About, Record
+from fastai_dynsample.audit.result import Audit
+from fastai_dynsample.audit.reviewing.previews import NO_PREVIEWS, previews_of
 from fastai_dynsample.audit.running import Running, launched_ranks
 from fastai_dynsample.audit.samples.cache import default_folder
 from fastai_dynsample.audit.samples.contents import Contents, contents_of
@@ -27,7 +30,7 @@ from fastai_dynsample.audit.samples.labels import TASKS
 from fastai_dynsample.audit.samples.reading import Reading, read_data
 from fastai_dynsample.audit.samples.samples import Request, Samples
 from fastai_dynsample.audit.storing import table_of
-from fastai_dynsample.core.checks import choice
+from fastai_dynsample.core.checks import choice, whole
 from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/audit/data.ipynb #76eda019
@@ -67,11 +70,8 @@ def _problems(samples: Samples, contents: Contents) -> pd.Series:
     return pd.Series(problems, samples.keys, object, "problems")[problems != ""]
 
 
-def _examined(
-    samples: Samples, contents: Contents, evidence: Evidence, checks: list[str], request: Request, running: Running
-) -> Audit:
-    samples = samples if evidence.of_positions is None else replace(samples, labels=None)
-    examination, labels = Examination(samples, contents, running), samples.labels
+def _examined(examination: Examination, evidence: Evidence, checks: list[str], request: Request) -> Record:
+    samples, contents, labels = examination.samples, examination.contents, examination.samples.labels
     columns: dict[str, Any] = {"split": samples.split}
     if examination.knows_inputs:
         columns["unreadable"] = ~contents.readable
@@ -87,10 +87,13 @@ def _examined(
         columns |= examination.outliers()
     task, names = (labels.task, labels.names) if labels else ("positions" if evidence.of_positions else None, [])
     ran = [check for check in checks if check != "duplicates" or "duplicate_of" in columns]
-    about = About(contents.kind, task, names, request.key_columns, ran, running.notes)
+    about = About(contents.kind, task, names, request.key_columns, ran, examination.notes)
     are_files = contents.readable & (contents.kind == "images" and bool(samples.inputs and samples.inputs.files))
     digests = pd.Series(contents.digests, samples.keys, object)[are_files]
-    return Audit(table_of(samples.keys, columns, about.has_numbers), _problems(samples, contents), digests, about)
+    table, (origin, marks) = table_of(samples.keys, columns, about.has_numbers), marked(samples, digests)
+    return Record(
+        table, _problems(samples, contents), about, origin, digests, pd.DataFrame(marks, samples.keys), NO_PREVIEWS
+    )
 
 # %% ../../nbs/audit/data.ipynb #c0c87a32
 def audit_data(
@@ -109,10 +112,12 @@ def audit_data(
     label_delim: str | None = None,  # What separates the tags in a label's cell
     path: str | os.PathLike[str] = ".",  # The folder that a column's file names start from
     cache: str | os.PathLike[str] | bool = True,  # A folder for the cache of features, or False for none
+    previews: int = 5000,  # The most findings of which it keeps a thumbnail, the text or the cells, for the review
     quiet: bool = False,  # Show no progress bar and no summary?
 ) -> Audit:
     "Audit all splits of `data` at once, print a summary, and give the findings. It changes nothing in your data."
     checks, running = _checked_checks(checks), Running(quiet, launched_ranks())
+    previews = whole("previews", previews, 0)
     features = False if features is None and probs is not None and checks == ["labels"] else _checked_features(features)
     needs_inputs = not is_array(features) and (features is not False or checks != ["labels"] or model is not None)
     task = None if task is None else choice("task", task, TASKS)
@@ -125,7 +130,11 @@ def audit_data(
         contents = _contents(reading, features, cache, running)
         witnesses = Witnesses(data, model, history, probs)
         evidence = witnesses.heard(reading, contents.readable, request, running) if "labels" in checks else Evidence()
-    audit = _examined(reading.samples, contents, evidence, checks, request, running)
+        samples = reading.samples if evidence.of_positions is None else replace(reading.samples, labels=None)
+        record = _examined(examination := Examination(samples, contents, running), evidence, checks, request)
+        pieces, most = evidence.tokens.pieces if evidence.tokens else None, 0 if running.ranks.rank else previews
+        record.previews = previews_of(record, samples.shown, most, examination.nearest, pieces, running)
+    audit = Audit(record)
     if running.ranks.world > 1:  # An approximate search may differ from rank to rank
         audit.__setstate__(running.ranks.share(lambda: None if running.ranks.rank else audit.__getstate__())[0])
     if not quiet:

@@ -5,144 +5,65 @@
 # %% auto #0
 __all__ = ['fix_labels']
 
-# %% ../../nbs/audit/fix.ipynb #759b3c76
-import ast
-import math
-import textwrap
-from contextlib import suppress
+# %% ../../nbs/audit/fix.ipynb #6c008f08
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.audit.findings import tag_names, tag_sets
-from fastai_dynsample.audit.label_columns import LabelColumns, alike
-from fastai_dynsample.audit.review import by_idx, chosen
-from fastai_dynsample.audit.source_rows import places_in, source_rows, split_rows
-from fastai_dynsample.core.checks import Array
+from fastai_dynsample.audit.applying.chosen import by_idx, chosen
+from fastai_dynsample.audit.applying.loader_labels import label_columns_of
+from fastai_dynsample.audit.applying.loader_rows import samples_of
+from fastai_dynsample.audit.applying.source_rows import places_in, source_rows, split_rows
+from fastai_dynsample.audit.reviewing.spelling import Names, Spelling, may_be_rewritten, new_names, number_in
 from fastai_dynsample.data.catalog import Catalog
 
-# %% ../../nbs/audit/fix.ipynb #7e1a99aa
-def _names_of_numbers(catalog: Catalog, labels: Any) -> list[Any] | None:
-    "The names that an audit shows for `labels` that are stored as class numbers."
-    are_numbers = catalog.vocab is None and getattr(labels, "dtype", np.dtype(object)).kind in "iu"
-    return catalog.class_names(int(labels.max()) + 1) if are_numbers else None
+# %% ../../nbs/audit/fix.ipynb #3dd7df86
+def _is_intact(issues: pd.DataFrame) -> bool:
+    "Is it the table that `label_issues` gave, or has it a class such as '1.10' that a spreadsheet would have changed?"
+    cells = (cell for name in ("label", "suggested") for cell in issues[name] if isinstance(cell, str))
+    return "audited" in issues.attrs or any(
+        number_in(cell) is not None and not may_be_rewritten(cell) for cell in cells
+    )
 
 
-def _shown_as(catalog: Catalog, label: Any, names: list[Any] | None) -> list[Any]:
-    "The ways in which an audit may show this stored label: as it is, as tags, or as the class of a soft target."
-    if isinstance(label, int | np.integer) and names:
-        return [label, names[label]]
-    if not isinstance(label, tuple):
-        return [label, round(label)] if isinstance(label, float | np.floating) and 0 < label < 1 else [label]
-    if catalog.vocab is not None:
-        return [label, *label]
-    return [*tag_sets(catalog, [label]), *np.flatnonzero(np.equal(label, max(label)))]
-
-
-def _first_difference(issues: pd.DataFrame, catalog: Catalog) -> tuple[int, str] | None:
-    "How many items and labels match those of `catalog` before one does not, and what that one is."
-    if issues.index.max() >= catalog.n:
-        return -1, f"idx {issues.index.max()} is past the end of the data"
-    items = catalog.item_names()
-    for matched, (idx, cell) in enumerate(issues["item"].items()):
-        if not alike(items[idx], cell, 0):
-            return matched, f"idx {idx} has the item {str(cell)!r}, where the data has {str(items[idx])!r}"
-    labels = None if {"target", "position"} & set(issues.columns) else catalog.stored_labels()
-    if labels is None:
-        return None
-    names = _names_of_numbers(catalog, labels)
-    for matched, (idx, cell) in enumerate(issues["label"].dropna().items(), len(issues)):
-        if not any(alike(form, cell) for form in _shown_as(catalog, labels[idx], names)):
-            return matched, f"idx {idx} has the label {str(cell)!r}, where the data has {str(labels[idx])!r}"
-    return None
-
-
-def _audited_split(issues: pd.DataFrame, catalogs: list[Catalog]) -> int:
-    if issues["item"].isna().all():
-        raise ValueError("`issues` names no `item`, since its stats had no data. Audit a policy that has been fitted.")
-    differences = [_first_difference(issues, catalog) for catalog in catalogs]
-    found = [i for i, difference in enumerate(differences) if difference is None]
-    if not found:
-        _, nearest = max(filter(None, differences))
-        raise ValueError(
-            f"The items and labels of `issues` are not those of any loader in `dls`: {nearest}. "
-            "Pass the loaders that were audited, with the same split, and edit only the `suggested` column."
-        )
-    if len(found) > 1:
-        raise ValueError(
-            "`issues` could describe more than one of the loaders. Pass the one that was audited as `dls`."
-        )
-    return found[0]
-
-
-def _class_named(value: Any, vocab: list[Any], idx: int) -> Any:
-    found = [name for name in vocab if name == value] or [name for name in vocab if alike(name, value, 0)]
-    if len(found) > 1:
-        raise ValueError(
-            f"The suggestion for idx {idx} has {value!r}, which could be any of the classes {found}. Read the file "
-            "with `read_csv(..., dtype=str)`."
-        )
-    if not found:
-        classes = textwrap.shorten(", ".join(map(repr, vocab)), 200)
-        raise ValueError(f"The suggestion for idx {idx} has {value!r}, which is not one of the classes: {classes}.")
-    return found[0]
-
-
-def _suggestion(value: Any, like: Any, vocab: list[Any] | None, idx: int) -> Any:
-    "The cell `value` as a label of the kind of `like`."
-    if not pd.api.types.is_list_like(value) and pd.isna(value):
+def _suggestion(row: dict[str, Any], spelling: Spelling, is_intact: bool, idx: int) -> Any:
+    cell = row["suggested"]
+    if not pd.api.types.is_list_like(cell) and (pd.isna(cell) or not str(cell).strip()):
         raise ValueError(
             f"idx {idx} has no suggestion to accept. Either it was never measured, or `read_csv` took a class's name "
             "for a missing value, which `keep_default_na=False` prevents."
         )
-    if vocab is None:
-        with suppress(TypeError, ValueError):
-            number = float(str(value))
-            if math.isfinite(number):  # By way of text, a float32 gains no false digits
-                return int(number) if isinstance(like, int | np.integer) and number.is_integer() else number
-        raise ValueError(f"The suggestion for idx {idx} must be a number, got {value!r}.")
-    if not isinstance(like, tuple):
-        return _class_named(value, vocab, idx)
-    with suppress(ValueError, SyntaxError):
-        value = ast.literal_eval(value)
-    return tuple(_class_named(tag, vocab, idx) for tag in (value if pd.api.types.is_list_like(value) else [value]))
+    try:
+        return spelling.read(cell, is_intact and isinstance(cell, str | tuple))
+    except ValueError as error:
+        raise ValueError(f"The suggestion for idx {idx}: {error}.") from None
 
 
-def _apply(frame: pd.DataFrame, places: Array, accepted: pd.DataFrame, own: pd.DataFrame, catalog: Catalog) -> None:
+def _relabel(
+    frame: pd.DataFrame, places: Any, accepted: pd.DataFrame, own: pd.DataFrame, catalog: Catalog, is_intact: bool
+) -> None:
     "Write the `accepted` suggestions into `frame`. The samples of `catalog` are at `places`, and were the rows `own`."
     if "position" in accepted.columns:
         raise ValueError("The audit of masks and token labels is only a ranking. Drop rows, or correct them yourself.")
-    columns, labels = LabelColumns.find(own, catalog), catalog.stored_labels()
-    absent = [name for name in columns.names if name not in frame.columns]
-    if absent:
-        raise ValueError(f"`df` has no column {absent[0]!r}, which is where the labels are.")
-    cells = {name: frame[name].tolist() for name in columns.names}
-    vocab, is_vector = catalog.vocab, catalog.vocab is None and isinstance(labels[0], tuple)
-    if is_vector and "target" not in accepted.columns:
-        vocab = tag_names(catalog, labels) if "tag" in accepted.columns else list(range(len(labels[0])))
-    numbers = {name: code for code, name in enumerate(_names_of_numbers(catalog, labels) or ())}
+    columns, names = label_columns_of(own, catalog, accepted)
+    spelling, stored, labels = (
+        Spelling(columns.task, [0] if columns.task == "numbers" else names),
+        catalog.stored_labels(),
+        [],
+    )
     for idx, row in zip(accepted.index, accepted.to_dict("records")):
-        row["suggested"] = numbers.get(row["suggested"], row["suggested"]) if numbers else row["suggested"]
-        label, target = _suggestion(row["suggested"], labels[idx], vocab, idx), None
-        if "target" in row:
-            targets = columns.names if len(columns.names) > 1 else list(range(len(labels[idx])))
-            target = targets.index(_class_named(row["target"], targets, idx))
-        elif is_vector:
-            label = tuple(name in label for name in vocab or ())
-        for name, cell in columns.changes(tuple(c[places[idx]] for c in cells.values()), label, target).items():
-            cells[name][places[idx]] = cell
-    for name, values in cells.items():
-        frame[name] = _as_before(values, frame[name])
-
-
-def _as_before(values: list[Any], old: pd.Series) -> Any:
-    "`values` in the dtype of `old`, or in a wider one if they need it."
-    if isinstance(old.dtype, pd.CategoricalDtype):
-        old = old.cat.add_categories(pd.Index(values).dropna().difference(old.cat.categories))
-    elif old.dtype.kind in "iu" and any(isinstance(value, float) and value % 1 for value in values):
-        return pd.to_numeric(pd.Series(values)).array
-    return pd.Series(values, dtype=old.dtype, index=old.index)
+        label = _suggestion(row, spelling, is_intact, idx)
+        if "target" in row:  # The other numbers stay
+            target = Names(names).find(row["target"], False)
+            if target is None:
+                raise ValueError(f"The `target` of idx {idx} is {row['target']!r}, which is none of {names}.")
+            label = tuple(label if name == target else old for name, old in zip(names, stored[row["sample"]]))
+        labels.append(label)
+    for name, cells in columns.written(frame, places[accepted["sample"]], labels).items():
+        frame[name] = cells
+    for line in new_names(columns.task, names, labels):
+        print(line)
 
 # %% ../../nbs/audit/fix.ipynb #fa8bdfbc
 def fix_labels(
@@ -165,14 +86,19 @@ def fix_labels(
     catalogs = [Catalog(data, others=(*datasets[:i], *datasets[i + 1 :])) for i, data in enumerate(datasets)]
     for catalog in catalogs:
         catalog.read_loaders(dls)
-    at = _audited_split(issues, catalogs) if len(issues) else 0
-    catalog, folder = catalogs[at], getattr(dls, "path", ".")
-    if df is None:
-        frame, places = source_rows(catalogs, at, folder)
-        own = frame.iloc[places]
-    else:
-        own = split_rows(catalog, at > 0, folder)
-        places, frame = places_in(df, own, catalog, np.union1d(accept, drop)), df.copy()
-    if len(accept):
-        _apply(frame, places, issues.loc[accept], own, catalog)
-    return frame[~np.isin(np.arange(len(frame)), places[drop])].copy()
+    samples, folder, is_intact = samples_of(issues, catalogs), getattr(dls, "path", "."), _is_intact(issues)
+    if df is not None and not isinstance(df, pd.DataFrame):
+        raise TypeError(f"`df` must be the DataFrame that the loaders were made from, got a {type(df).__name__}.")
+    frame, of_each = source_rows(catalogs, folder) if df is None else (df, [])
+    edited, kept = frame.copy(), np.ones(len(frame), bool)
+    for at, found in samples.groupby("loader")["sample"]:
+        own, accepted = split_rows(catalogs[at], at > 0, folder), found[found.index.isin(accept)]
+        places = (
+            of_each[at]
+            if df is None
+            else places_in(df, own, catalogs[at], found[found.index.isin([*accept, *drop])].to_numpy())
+        )
+        if len(accepted):
+            _relabel(edited, places, issues.loc[accepted.index].assign(sample=accepted), own, catalogs[at], is_intact)
+        kept[places[found[found.index.isin(drop)]]] = False
+    return edited[kept].copy()

@@ -86,4 +86,5 @@ def label_issues(
             "wrong ones may be missed. Go by the ranking, or use `audit_data`."
         )
     table = pd.DataFrame(columns, index=pd.RangeIndex(stats.n, name="idx"))
+    table.attrs["audited"] = True  # A file loses this, so `fix_labels` knows that no spreadsheet has changed the table
     return table.iloc[np.argsort(-table["score"].to_numpy(), kind="stable")]

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastai_dynsample.audit.result import Audit, about, check_table, digests_of, firsts_in
-from fastai_dynsample.audit.samples.cells import as_label, objects
+from fastai_dynsample.audit.applying.same_rows import AGAIN, are_row_numbers, current_labels, names_of_codes
+from fastai_dynsample.audit.record import Record, firsts_in
+from fastai_dynsample.audit.samples.cells import objects
 from fastai_dynsample.audit.samples.contents import digest_of
 from fastai_dynsample.audit.samples.datasets import files_of, labels_in
 from fastai_dynsample.audit.samples.matching import rows_in
@@ -24,61 +25,44 @@ from fastai_dynsample.engine.context import Context
 from fastai_dynsample.judging.margins import spaced
 
 # %% ../../nbs/audit/match.ipynb #f40307ea
-_MOST_CHANGED = 0.1  # Of the labels that nobody doubted, where the keys are names
 _FILES_LOOKED_AT = 32  # Beside those that have a decision
-_AGAIN = "If the rows were shuffled, removed or numbered anew, audit them again, or name them with `key=`."
-
-
-def _is_same(now: Any, then: Any, task: str) -> bool:
-    if task == "numbers":
-        return np.shape(now) == np.shape(then) and bool(np.allclose(now, then, 1e-4, 1e-6))
-    if task == "tags":
-        return isinstance(now, tuple) and set(map(str, now)) == set(map(str, then))
-    return str(now) == str(as_label(then))
 
 
 def _renamings(labels: Array, names: list[Any], catalog: Catalog) -> dict[Any, Any]:
     "From the training set's classes to the audit's, if one has names and the other their numbers."
-    found = set(labels[pd.notna(labels)])
-    if set(map(str, found)) & set(map(str, names)):
-        return {}
-    if all(isinstance(label, int) for label in found):
-        return dict(enumerate(names))
+    if set(map(str, labels[pd.notna(labels)])) & set(map(str, names)) or names_of_codes(labels, names):
+        return names_of_codes(labels, names)
     are_numbers = all(isinstance(name, int) for name in names)
     own = catalog.class_names(max(names) + 1) if are_numbers and catalog.vocab is None else None
     return {name: code for code, name in enumerate(own or ())}
 
 
-def _are_row_numbers(keys: pd.Index) -> bool:
-    if keys.dtype.kind == "i":
-        return bool(keys.min() >= 0 and keys.max() < len(keys))
-    return all(
-        isinstance(key, str) and key.rpartition("/")[2].isdigit() and "/" in key for key in spaced(keys.to_numpy(), 99)
-    )
-
-
 class Match:
-    def __init__(self, audit: Audit, ctx: Context) -> None:
-        catalog, facts = store_of(ctx.stats).dataset, about(audit)
+    def __init__(self, record: Record, ctx: Context) -> None:
+        catalog, facts = store_of(ctx.stats).dataset, record.about
         assert isinstance(catalog, Catalog)
-        check_table(audit)
-        self.audit, self.rows = audit, rows_in(audit.table.index, facts.key, list(audit.table.split.unique()), catalog)
-        self.found, self.table = (self.rows >= 0) & ctx.allowed, audit.table.iloc[self.rows]
+        record.check()
+        self.record, self.rows = (
+            record,
+            rows_in(record.table.index, facts.key, list(record.table.split.unique()), catalog),
+        )
+        self.found, self.table = (self.rows >= 0) & ctx.allowed, record.table.iloc[self.rows]
         self._check_files(catalog)
         self.decision = np.where(self.found, self.table.decision.to_numpy(object), np.array(None))
         self.is_current = self.found.copy()  # Is the label still the one that was audited?
         self.renamings: dict[Any, Any] = {}
-        by_number = not facts.key and _are_row_numbers(audit.table.index)
-        labels = labels_in(catalog, facts.task) if facts.task not in (None, "positions") else None
+        by_number = not facts.key and are_row_numbers(record.table.index)
+        labels = labels_in(catalog, facts.task) if facts.can_relabel else None
         if labels is not None and facts.task is not None:
             self.renamings = _renamings(labels, facts.names, catalog) if facts.task == "classes" else {}
-            self._check_labels(objects(map(self.renamings.get, labels, labels)), facts.task, by_number)
+            rows, labels = np.flatnonzero(self.found), objects(map(self.renamings.get, labels, labels))
+            self.is_current[rows] = current_labels(self.table.iloc[rows], labels[rows], facts.task, by_number)
         elif by_number:
             self._check_length(catalog)
 
     def _check_files(self, catalog: Catalog) -> None:
         "A file that has other content now is no longer that row."
-        digests, files = digests_of(self.audit), files_of(catalog) if len(digests_of(self.audit)) else None
+        digests, files = self.record.digests, files_of(catalog) if len(self.record.digests) else None
         if files is None:
             return
         some = spaced(np.flatnonzero(self.found), _FILES_LOOKED_AT)
@@ -96,25 +80,12 @@ class Match:
             )
         self.found[changed] = False
 
-    def _check_labels(self, labels: Array, task: str, by_number: bool) -> None:
-        "Rows of one class look alike, so under row numbers even one other label may mean that all have moved."
-        rows = np.flatnonzero(self.found & pd.notna(labels) & self.table.label.notna().to_numpy())
-        self.is_current[rows] = [_is_same(*pair, task) for pair in zip(labels[rows], self.table.label.iloc[rows])]
-        undoubted = self.found & pd.isna(self.decision) & ~self.table.wrong_label.to_numpy(bool, na_value=False)
-        changed = np.flatnonzero(undoubted & ~self.is_current)
-        if len(changed) > (0 if by_number else max(_MOST_CHANGED * undoubted.sum(), 1)):
-            key, then = self.table.index[changed].tolist()[0], self.table.label.iloc[changed[0]]
-            raise ValueError(
-                f"The audit does not describe these samples: {len(changed):,} have another label now. The row {key!r} "
-                f"had {then!r}, and has {labels[changed[0]]!r}. {_AGAIN}"
-            )
-
     def _check_length(self, catalog: Catalog) -> None:
         "For rows that have neither names nor labels. A DataFrame's index may have outlived some."
-        splits = self.audit.table.split
+        splits = self.record.table.split
         size, sizes = catalog.n, {len(splits), *splits.value_counts()}
         if size not in sizes and catalog.split is None and not isinstance(catalog.reader.items, pd.DataFrame):
-            raise ValueError(f"The audit has {len(splits):,} rows, and the training data has {size:,}. {_AGAIN}")
+            raise ValueError(f"The audit has {len(splits):,} rows, and the training data has {size:,}. {AGAIN}")
 
     def flagged(self, column: str) -> Array:
         "A mask of the undecided samples that have this flag."
@@ -122,13 +93,11 @@ class Match:
 
     def copies(self, trains: Array) -> Array:
         "For each sample, how many of its group are among those that the mask `trains` marks."
-        firsts = firsts_in(self.audit.table)[self.rows]
+        firsts = firsts_in(self.record.table)[self.rows]
         return np.asarray(np.maximum(np.bincount(firsts, trains & self.found)[firsts], 1))
 
     def new_labels(self) -> dict[int, Any]:
         "Those that were accepted, by `idx`, as the training set names them."
-        idx, back = (
-            np.flatnonzero((self.decision == "accept") & self.is_current),
-            {b: a for a, b in self.renamings.items()},
-        )
+        idx = np.flatnonzero((self.decision == "accept") & self.is_current)
+        back = {theirs: own for own, theirs in self.renamings.items()}
         return {at: back.get(label, label) for at, label in zip(idx.tolist(), self.table.suggested.iloc[idx].tolist())}

@@ -5,141 +5,70 @@
 # %% auto #0
 __all__ = ['Audit']
 
-# %% ../../nbs/audit/result.ipynb #29e39e15
+# %% ../../nbs/audit/result.ipynb #84bca8fc
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
-from fastai_dynsample.audit.samples.cells import as_keys, as_label, objects, plain
-from fastai_dynsample.audit.storing import FORMAT, KIND, VERSION, series_in, stored_series, stored_table, table_in
-from fastai_dynsample.audit.summary import counts_by, findings_in, summary_of
-from fastai_dynsample.core.checks import Array, choice, some
-from fastai_dynsample.engine.files import check_format, read_archive, reading, write_archive
+from fastai_dynsample.audit.applying.applied import applied
+from fastai_dynsample.audit.record import DECISIONS, Record, checked_label
+from fastai_dynsample.audit.reviewing.entries import read_decisions
+from fastai_dynsample.audit.reviewing.pages import write_page
+from fastai_dynsample.audit.reviewing.widget import widget_of
+from fastai_dynsample.audit.reviewing.workbook import write_workbook
+from fastai_dynsample.audit.storing import load_record, record_in, save_record, state_of
+from fastai_dynsample.audit.summary import summary_of
+from fastai_dynsample.core.checks import Array, choice
 
-# %% ../../nbs/audit/result.ipynb #df71a131
-DECISIONS = ("keep", "drop", "accept")
+# %% ../../nbs/audit/result.ipynb #a6704daa
+File = str | os.PathLike[str]
 
-
-@dataclass(frozen=True)
-class About:
-    "What an audit was of."
-
-    kind: str  # Of the inputs
-    task: str | None  # 'classes', 'tags', 'numbers' or 'positions'
-    names: list[Any]  # Of the classes, the tags or the numbers
-    key: list[Any]  # The columns that the keys came from
-    checks: list[str]  # Those that ran
-    notes: list[str]
-
-    @property
-    def has_numbers(self) -> bool:
-        "Is each label one number?"
-        return self.task == "numbers" and len(self.names) == 1
-
-
-def firsts_in(table: pd.DataFrame) -> Array:
-    "For each row, the place of the row that stands for its group of copies."
-    firsts, copies = np.arange(len(table)), np.flatnonzero(table.duplicate_of.notna())
-    found = table.index.get_indexer(as_keys(table.duplicate_of.iloc[copies]))
-    firsts[copies[found >= 0]] = found[found >= 0]
-    return firsts
-
-
-def _known_as(name: Any, names: list[Any]) -> Any:
-    "The class that `name` spells, as '3' does 3, or else `name`, which is new."
-    return name if name in names else next((known for known in names if str(known) == str(name)), name)
-
-
-def _checked_label(given: Any, about: About) -> Any:
-    label = as_label(given)
-    parts = label if isinstance(label, tuple) else (label,)
-    if about.task == "numbers":
-        if len(parts) != len(about.names) or not all(
-            isinstance(part, Real) and np.isfinite(float(part)) for part in parts
-        ):
-            raise ValueError(f"`label` must be {len(about.names)} finite number(s), as the others are, got {given!r}.")
-        return float(parts[0]) if about.has_numbers else tuple(map(float, parts))
-    if None in parts or (isinstance(label, tuple) and about.task != "tags"):
-        raise ValueError(f"`label` must be {'a list of tags' if about.task == 'tags' else 'one class'}, got {given!r}.")
-    names = tuple(dict.fromkeys(_known_as(part, about.names) for part in parts))
-    return names if about.task == "tags" else names[0]
-
-# %% ../../nbs/audit/result.ipynb #c962257c
+# %% ../../nbs/audit/result.ipynb #5d09289e
 class Audit:
     "The findings of `audit_data`, in `.table`, and your decisions about them."
 
-    def __init__(self, table: pd.DataFrame, problems: pd.Series, digests: pd.Series, about: About) -> None:
-        self.table, self.problems, self._about = table, problems, about
-        self._digests = digests  # Of the inputs that were files, by key
-        self._replaced: dict[Any, Any] = {}  # By key: the suggestions in whose place `decide` has put a label
+    applied: pd.Series | None = None  # What the last `apply` did with each decision
 
-    def __repr__(self) -> str:
-        totals = "".join(f", {count:,} {name}" for name, count in self._marks.sum().items())
-        return f"Audit({len(self.table):,} rows{totals}, {self.table.decision.count():,} decided)"
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     @property
-    def _marks(self) -> pd.DataFrame:
-        return findings_in(self.table, self._about.checks)
+    def table(self) -> pd.DataFrame:
+        "A row for each sample, by key."
+        return self._record.table
+
+    @table.setter
+    def table(self, table: pd.DataFrame) -> None:
+        self._record.table = table
+
+    @property
+    def problems(self) -> pd.Series:
+        "Why a row could not be read or judged, by key."
+        return self._record.problems
+
+    def __repr__(self) -> str:
+        totals = "".join(f", {count:,} {name}" for name, count in self._record.found.sum().items())
+        return f"Audit({len(self.table):,} rows{totals}, {self.table.decision.count():,} decided)"
+
+    def __str__(self) -> str:
+        "The summary that `audit_data` prints."
+        record, groups = self._record, self.duplicates()
+        by_class = self.counts("label") if record.about.task in ("classes", "tags") else None
+        conflicts = groups.group[groups.conflict].nunique()
+        return summary_of(record.title, self.counts(), by_class, self.problems, record.about.notes, conflicts)
 
     def counts(
         self,
         by: str = "split",  # 'split' or 'label'
     ) -> pd.DataFrame:
         "The number of rows and of each kind of finding, for each split, or for each class or tag."
-        groups = self.table[choice("by", by, ("split", "label"))].reset_index(drop=True)
-        counts = counts_by(self._marks, groups.explode().dropna() if self._about.task == "tags" else groups)
-        return counts if by == "split" else counts.loc[sorted(counts.index, key=str)]
+        return self._record.counts(choice("by", by, ("split", "label")))
 
     def duplicates(self) -> pd.DataFrame:
         "The rows that have copies, by `group`. Groups whose labels `conflict` come first, and then the largest."
-        table = self.table
-        firsts = firsts_in(table)
-        rows = np.flatnonzero(np.bincount(firsts)[firsts] > 1)
-        labels = table.label.iloc[rows].map(
-            lambda label: frozenset(label) if self._about.task == "tags" and label else label
-        )
-        groups = labels.groupby(firsts[rows])
-        conflict = (groups.transform("nunique").to_numpy(int) > 1) & (self._about.task != "positions")
-        order = np.lexsort((rows != firsts[rows], firsts[rows], -groups.transform("size").to_numpy(int), ~conflict))
-        found = table.iloc[rows[order]].assign(group=pd.factorize(firsts[rows[order]])[0], conflict=conflict[order])
-        return found[["group", "conflict", *table.columns]]
-
-    def __str__(self) -> str:
-        "The summary that `audit_data` prints."
-        about, groups = self._about, self.duplicates()
-        what = {"images": "images", "text": "texts"}.get(about.kind, "rows")
-        labels = {"classes": "classes", "tags": "tags"}.get(about.task or "")
-        heading = f"Audit of {len(self.table):,} {what}" + (f" in {len(about.names):,} {labels}" if labels else "")
-        heading += ", whose labels are numbers" * (about.task == "numbers")
-        by_class, conflicts = self.counts("label") if labels else None, groups.group[groups.conflict].nunique()
-        return summary_of(heading, self.counts(), by_class, self.problems, about.notes, conflicts)
-
-    def _places(self, keys: Any) -> Array:
-        index = self.table.index
-        if isinstance(keys, pd.Series) and pd.api.types.is_bool_dtype(keys.dtype):
-            keys = keys[keys.fillna(False)].index
-        keys = keys.index if isinstance(keys, pd.DataFrame) else keys
-        is_one = (
-            isinstance(keys, str)
-            or not isinstance(keys, Iterable)
-            or (isinstance(keys, tuple) and plain(keys) in index)
-        )
-        keys = as_keys([keys] if is_one else keys)
-        if keys.dtype == bool:
-            raise TypeError("`keys` is a mask with no keys. Pass the rows, as in `audit.table[mask]`.")
-        places = index.get_indexer(keys)
-        if (places < 0).any():
-            raise KeyError(
-                f"The audit has no row {some(keys[places < 0].tolist(), 5)}. "
-                f"Its keys are such as {index[:1].tolist()[0]!r}."
-            )
-        return np.asarray(places)
+        return self._record.duplicates()
 
     def decide(
         self,
@@ -148,83 +77,80 @@ class Audit:
         label: Any = None,  # With 'accept': the right label, if that is not the suggested one. It may be a new class
     ) -> None:
         "Record a decision for some rows, in place of any earlier one. If it raises an error, nothing has changed."
-        decision = decision.strip().casefold() if isinstance(decision, str) else decision
-        places, table = self._places(keys), self.table
+        record, places = self._record, self._record.places(keys)
         if decision is not None:
-            choice("decision", decision, DECISIONS)
+            decision = choice("decision", str(decision).strip().casefold(), DECISIONS)
         if label is not None and decision != "accept":
             raise ValueError(f"`label` goes with the decision 'accept', not with {decision!r}.")
-        if decision == "accept" and self._about.task in (None, "positions"):
-            raise ValueError(
-                "This audit has no labels that could be changed, as masks and tokens cannot. Drop the rows."
-            )
-        keys = table.index[places].tolist()
-        own = objects(map(self._replaced.get, keys, table.suggested.iloc[places]))
-        suggested = own if label is None else objects([_checked_label(label, self._about)] * len(places))
-        if decision == "accept" and pd.isna(suggested).any():
-            absent = table.index[places[pd.isna(suggested)]].tolist()
-            raise ValueError(f"There is no suggestion to accept for {some(absent, 5)}. Give the label with `label=`.")
-        for name, values in ("suggested", suggested), ("decision", decision):
-            column = objects(table[name])
-            column[places] = values
-            table[name] = pd.Series(column, table.index, table[name].dtype)
-        for key in keys:
-            self._replaced.pop(key, None)
-        self._replaced |= {} if label is None else dict(zip(keys, own))
+        label = None if label is None else checked_label(label, record.about)
+        record.decide(places, [decision] * len(places), [label] * len(places))
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        check_table(self)
-        replaced = pd.Series(objects(self._replaced.values()), as_keys(self._replaced), object)
-        arrays = stored_table(self.table) | stored_series("problems", self.problems)
-        arrays |= stored_series("digests", self._digests) | stored_series("replaced", replaced)
-        return {"format": FORMAT, "version": VERSION, **asdict(self._about)}, arrays
+    def review(self) -> Any:
+        "The review page, as a notebook widget. Each decision reaches this audit at once, and its file if it has one."
+        return widget_of(self._record)
 
-    def _restore(self, header: Any, arrays: dict[str, Array], what: str) -> None:
-        check_format(header, FORMAT, VERSION, what, KIND)
-        with reading(what):
-            self._about = About(**{name: header[name] for name in About.__annotations__})
-            self.table, self.problems = table_in(arrays, self._about.has_numbers), series_in("problems", arrays)
-            self._digests, self._replaced = series_in("digests", arrays), dict(series_in("replaced", arrays).items())
+    def to_html(
+        self,
+        file: File,  # Such as 'review.html'
+    ) -> None:
+        "Write the review page as one file, which needs no Python, server or network."
+        write_page(self._record, Path(file).expanduser())
+
+    def to_excel(
+        self,
+        file: File,  # Such as 'review.xlsx'
+        *,
+        overwrite: bool = False,  # Replace the file even if it holds decisions that this audit lacks?
+    ) -> None:
+        "Write a workbook with a row for each finding, and a list to pick its decision from."
+        write_workbook(self._record, Path(file).expanduser(), overwrite)
+
+    def read_decisions(
+        self,
+        file: File,  # The workbook, a CSV file, or the page's download
+        *,
+        encoding: str | None = None,  # Of a CSV file that is not Unicode, such as 'cp1252'
+        skip_unknown: bool = False,  # Pass over the rows that this audit does not have?
+    ) -> None:
+        "Record the decisions in `file`, and say what they were. If it raises an error, nothing has changed."
+        print(read_decisions(self._record, Path(file).expanduser(), encoding, skip_unknown))
+
+    def apply(
+        self,
+        data: Any,  # A DataFrame, a Hugging Face `Dataset` or a folder; or a dict of those, such as a `DatasetDict`
+        *,
+        to: File | None = None,  # For a folder: a new folder to write. Without it, you get a table of the files
+        label: Any = None,  # The label's column or columns, if the audit does not know them
+        path: File | None = None,  # The folder that a column's file names start from, if it has moved
+        check: bool = True,  # Compare each row's content with what was audited? If not, only its key and label count
+    ) -> Any:
+        "Your data with the decisions made, as a new object. It prints what it changed, and leaves `data` as it is."
+        result, self.applied, report = applied(self._record, data, to, label, path, check)
+        print(report)
+        return result
 
     def save(
         self,
-        file: str
-        | os.PathLike[str],  # Such as 'audit.npz'. It is replaced in one step, so a crash leaves the old one whole
+        file: File,  # Such as 'audit.npz'. It is replaced in one step, so a crash leaves the old one whole
     ) -> None:
-        "Write the findings and the decisions to one file, which holds no pickle."
-        write_archive(Path(file).expanduser(), *self._stored())
+        "Write the findings, their previews and the decisions to one file, which holds no pickle."
+        save_record(self._record, Path(file).expanduser())
+        self._record.tell_widgets()
 
     @classmethod
     def load(
         cls,
-        file: str | os.PathLike[str],  # One that `save` wrote
+        file: File,  # One that `save` wrote
     ) -> Self:
         "The audit in `file`."
-        audit = object.__new__(cls)
-        audit._restore(*read_archive(Path(file).expanduser(), KIND), str(file))
-        return audit
+        return cls(load_record(Path(file).expanduser()))
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return self._stored()
+        return state_of(self._record)
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Array]]) -> None:
-        self._restore(*state, "This pickled audit")
+        self._record = record_in(*state, "This pickled audit")
 
-# %% ../../nbs/audit/result.ipynb #96093d3f
-def about(audit: Audit) -> About:
-    return audit._about
-
-
-def digests_of(audit: Audit) -> pd.Series:
-    return audit._digests
-
-
-def check_table(audit: Audit) -> None:
-    "Refuse a table that was edited into something that `decide` would not make."
-    table = audit.table
-    unknown = table.decision.notna() & ~table.decision.isin(DECISIONS)
-    if unknown.any():
-        key = table.index[unknown].tolist()[0]
-        raise ValueError(
-            f"The decision for {key!r} is {table.decision[unknown].iloc[0]!r}. Use one of {some(DECISIONS)}."
-        )
+# %% ../../nbs/audit/result.ipynb #dcf185a7
+def record_of(audit: Audit) -> Record:
+    return audit._record

@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from fastai.learner import Learner
 
+from fastai_dynsample.audit.applying.chosen import by_idx
 from fastai_dynsample.audit.issues import can_audit, label_issues, stats_of
 from fastai_dynsample.audit.predict import predicted_stats
 from fastai_dynsample.core.checks import Array, choice, indices, whole
@@ -26,6 +27,10 @@ from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/audit/show.ipynb #c82ff6ad
 def _choose(source: Any, stats: SampleStats, which: Any) -> Array:
+    if isinstance(which, pd.DataFrame):
+        which = by_idx(which).index
+    elif isinstance(which, pd.Series) and which.index.name == "idx" and pd.api.types.is_bool_dtype(which.dtype):
+        which = which.index[which.fillna(False)]
     if not isinstance(which, str):
         return indices("which", which, stats.n)
     if choice("which", which, ("hardest", "easiest", "pruned", "suspect")) == "pruned":
@@ -83,7 +88,7 @@ def _grid(dataset: Any, items: list[Any], notes: pd.DataFrame, ax: Any, figsize:
 # %% ../../nbs/audit/show.ipynb #fe289063
 def show_samples(
     source: Any,  # A policy or its `.stats`, for the training set; or a Learner, for its validation set
-    which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect', or positions in the dataset
+    which: Any = "hardest",  # 'hardest', 'easiest', 'pruned', 'suspect'; rows of `label_issues`; or their `idx`
     max_n: int = 8,  # The most to show
     ax: Sequence[Any] | None = None,  # For images, where to draw: one matplotlib axes for each
     figsize: tuple[float, float] | None = None,  # For images, the size of a new figure
@@ -93,6 +98,11 @@ def show_samples(
         predicted_stats(source, source.dls.valid) if isinstance(source, Learner) else stats_of(source, "show_samples")
     )
     catalog = store_of(stats).dataset
+    if catalog is None:
+        raise ValueError(
+            "These stats were loaded without their data, so there is nothing to show. Attach the policy to a Learner "
+            "before `load_sampling`."
+        )
     if not isinstance(catalog, Catalog) or not catalog.reader.can_show:
         raise TypeError(
             "show_samples needs stats from a fit on fastai `Datasets` or `TabularPandas`. For other data, use "

@@ -72,9 +72,13 @@ def trainer_stats(trainer: Any, catalog: Catalog, pool: Array, running: Running)
         model.eval()
         with torch.no_grad():
             for _ in running.bar(range(0, len(pool), size), "Predicting"):
-                logits, labels = _outputs(trainer, next(batches))
-                scorer = _scorer_for(getattr(model, "config", None), logits, labels)
+                logits, labels = _outputs(trainer, batch := next(batches))
+                scorer = _scorer_for(config := getattr(model, "config", None), logits, labels)
                 scores.append(scorer(logits, labels).cpu())
+                if logits.ndim == 3 and "attention_mask" in batch and not getattr(config, "is_encoder_decoder", False):
+                    scores[-1][1] -= (
+                        batch["attention_mask"].long().argmax(1).cpu()
+                    )  # Padding on the left is no position
     finally:
         for module, mode in modes:
             module.training = mode

@@ -14,7 +14,7 @@ import pandas as pd
 
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.audit.match import Match
-from fastai_dynsample.audit.result import Audit
+from fastai_dynsample.audit.result import Audit, record_of
 from fastai_dynsample.core.checks import Array, warn
 from fastai_dynsample.engine.context import Context
 from fastai_dynsample.judging.trust import trust_in
@@ -42,10 +42,10 @@ class UseAudit(SamplePolicy):
             raise TypeError(f"`audit` must be what `audit_data` gave, or its file, got a {type(audit).__name__}.")
 
     def correct_labels(self, ctx: Context) -> dict[int, Any]:
-        return Match(self.audit, ctx).new_labels() if self.audit.table.decision.eq("accept").any() else {}
+        return Match(record_of(self.audit), ctx).new_labels() if self.audit.table.decision.eq("accept").any() else {}
 
     def prepare_plans(self, ctx: Context) -> None:
-        match = Match(self.audit, ctx)
+        match = Match(record_of(self.audit), ctx)
         self._trains = (match.decision != "drop") & ~match.flagged("unreadable")
         undecided = match.found & pd.isna(match.decision)
         self._trust = trust_in(np.where(undecided & match.is_current, match.table.p_wrong, np.nan))

@@ -20,9 +20,12 @@ from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import bare, rebuilt
 
 # %% ../../nbs/data/corrections.ipynb #2b6c3d81
+LABEL_KEYS = "label", "labels", "label_ids"  # The columns that Hugging Face takes for labels
+
+
 def _target_in(batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return next((batch[key] for key in ("labels", "label", "label_ids") if key in batch), None)
+        return next((batch[key] for key in ("labels", *LABEL_KEYS) if key in batch), None)
     return batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
 
 

@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -318,8 +319,7 @@ def test_the_ways_to_choose_rows(audited, form):
     (lambda issues: issues.head(3), {"drop": [3]}, ValueError, "`drop` holds 3"),
     (lambda issues: issues.reset_index(drop=True), {}, ValueError, "no 'idx'"),
     (lambda issues: pd.concat([issues, issues]), {}, ValueError, "occurs once"),
-    (lambda issues: issues.assign(suggested="cta"), {"accept": [0]}, ValueError,
-     "'cta'.*not one of the classes: 'cat'"),
+    (lambda issues: issues.assign(suggested=" "), {"accept": [0]}, ValueError, "no suggestion"),
     (lambda issues: issues.assign(suggested=None), {"accept": [0]}, ValueError, "no suggestion"),
     (lambda issues: issues.assign(label="cta"), {}, ValueError, "idx 0 has the label 'cta', where the data has"),
     (lambda issues: through_csv(issues, sep=";"), {}, ValueError, "idx,item,file.*`sep`"),
@@ -383,3 +383,57 @@ def test_loaders_with_another_split_are_refused(audited, files):
     df, _, issues = audited
     with pytest.raises(ValueError, match="same split"):
         fix_labels(images(df, files, seed=1), issues, drop=[0])
+
+
+def test_a_new_class_is_written_and_reported(audited, capsys):
+    df, dls, issues = audited
+    fixed = fix_labels(dls, issues.assign(suggested=["yak", "EEL ", *issues.suggested[2:]]), accept=[0, 1])
+    assert fixed.kind[issues["item"][:2]].tolist() == ["yak", "eel"]
+    assert capsys.readouterr().out == "These classes are new: 'yak'.\n"
+
+
+@pytest.mark.parametrize("typed", ["odd cat", "odd;cat", "Odd, cat", "('odd', 'cat')"])
+def test_tags_as_people_type_them(files, typed):
+    dls = images(source(files), files, label_col="tags", label_delim=" ")
+    issues = audit(dls, len(dls.vocab)).assign(suggested=typed)
+    assert set(fix_labels(dls, issues, accept=[0]).tags[issues["item"][0]].split(" ")) == {"odd", "cat"}
+
+
+def test_a_class_that_a_spreadsheet_may_have_rewritten_is_refused(files):
+    dls = blobs(source(files).assign(kind=["1.1", "1.10"] * 25))
+    issues = predicted(dls, 2).assign(suggested="1.1")
+    assert set(fix_labels(dls, issues, accept=issues).kind[issues["item"]]) == {"1.1"}
+    with pytest.raises(ValueError, match="could be any of"):
+        fix_labels(dls, through_csv(issues.replace("1.10", "1.1"), dtype=str), accept=issues.index)
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_default_na": False}, {"dtype": str}])
+def test_a_sheet_as_people_save_it(audited, options):
+    _, dls, issues = audited
+    issues = issues.assign(suggested="eel")
+    words, marks = ["accept", "Accept", "drop ", "DROP", *[None] * 36], [None, None, True, True, *[None] * 36]
+    text = issues.assign(decision=words, bad=marks).to_csv().replace("suggested", "Suggested ") + ",,,,,,,,\n"
+    sheet, want = (
+        pd.read_csv(io.StringIO(text), index_col="idx", **options),
+        fix_labels(dls, issues, accept=[0, 1], drop=[2, 3]),
+    )
+    for drop in sheet.decision == "drop", sheet.bad, sheet.iloc[[2, 3, -1]]:
+        pd.testing.assert_frame_equal(fix_labels(dls, sheet, accept=sheet.decision == "accept", drop=drop), want)
+
+
+def test_a_folder_may_move_grow_and_be_split_again(files, tmp_path):
+    def loaders(folder, seed):
+        return fv.ImageDataLoaders.from_path_func(
+            folder, sorted(folder.iterdir()), animal, bs=5, seed=seed, num_workers=0
+        )
+
+    issues, moved = audit(loaders(files[0].parent, 0), 3).assign(suggested="eel"), tmp_path / "moved"
+    shutil.copytree(files[0].parent, moved)
+    shutil.copy(files[0], added := moved / f"{files[0].stem}00{files[0].suffix}")
+    fixed = fix_labels(loaders(moved, 1), issues, accept=issues.index[:20], drop=issues.index[20:])
+    accepted, dropped = ({file.name for file in part} for part in (issues["item"][:20], issues["item"][20:]))
+    want = {file.name: "eel" if file.name in accepted else animal(file) for file in moved.iterdir()}
+    assert dict(zip(fixed.file, fixed.label)) == {name: label for name, label in want.items() if name not in dropped}
+    shutil.copy(added if issues["item"].iloc[0] != files[0] else files[1], moved / issues["item"].iloc[0].name)
+    with pytest.raises(ValueError, match="lack the file"):
+        fix_labels(loaders(moved, 1), issues, drop=issues.index[:1])

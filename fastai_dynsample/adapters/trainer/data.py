@@ -19,6 +19,7 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.plan import Plan, Rows, deal_like_accelerate
 from fastai_dynsample.data.aligning import values_for
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.corrections import LABEL_KEYS
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.data.kinds import HuggingFaceReader
 from fastai_dynsample.data.reader import Targets
@@ -27,9 +28,6 @@ from fastai_dynsample.loading.feed import Feed
 from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../../nbs/adapters/trainer/data.ipynb #0254bcc8
-_LABEL_KEYS = "label", "labels", "label_ids"  # Those that the Trainer's collators take for labels
-
-
 class TrainerCatalog(Catalog):
     "Samples whose labels are under one of the Trainer's keys."
 
@@ -46,7 +44,7 @@ class TrainerCatalog(Catalog):
     @cached_property
     def _key(self) -> str | None:
         keys = self._first if isinstance(self._first, Mapping) else ()
-        return next((key for key in _LABEL_KEYS if key in keys), None)
+        return next((key for key in LABEL_KEYS if key in keys), None)
 
     @property
     def _is_one_a_sample(self) -> bool:

@@ -99,6 +99,16 @@ class Examination:
             found["leak"] = _flags(leaks, readable)
         return found
 
+    def nearest(self, row: int, count: int, with_copies: bool) -> list[int]:
+        "The other rows that are most like this one."
+        place = self.place[row]
+        if self.graph is None or place < 0:
+            return []
+        near = np.append(place, self.graph.neighbours[place])
+        if with_copies and self.rows[place] == row:  # Its exact copies have no row in the graph
+            return [*np.flatnonzero(self.place == place)[1:].tolist(), *self.rows[near[1:]].tolist()][:count]
+        return list(self.rows[near[with_copies | (self.group[near] != self.group[place])][:count]].tolist())
+
     def outliers(self) -> dict[str, Any]:
         if self.graph is None or self.group.max() + 1 < _LEAST_FOR_OUTLIERS:
             self.notes.append(

@@ -138,6 +138,7 @@ def of_positions(passes: list[Measured], n: int) -> dict[str, Array]:
         "label": np.full(n, None),
         "suggested": np.full(n, None),
         "p_wrong": np.full(n, np.nan),
+        "position": np.full(n, None),
     }
     for measured in passes:  # Each split is judged by itself, since the model fits its training rows better
         found, rows = findings(measured.stats), measured.rows[measured.rows >= 0]

@@ -21,10 +21,11 @@ from fastai_dynsample.audit.finders.models import (
     view_of_stats,
     views_of_exported,
 )
+from fastai_dynsample.audit.finders.tokens import DoubtedTokens
 from fastai_dynsample.audit.finders.views import View, view_of_predictions
 from fastai_dynsample.audit.running import Running
 from fastai_dynsample.audit.samples.matching import rows_in
-from fastai_dynsample.audit.samples.reading import Reading, is_trainer
+from fastai_dynsample.audit.samples.reading import Reading, is_trainer, tokenizer_of
 from fastai_dynsample.audit.samples.samples import Request
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.stats import store_of
@@ -35,6 +36,7 @@ from fastai_dynsample.data.catalog import Catalog
 class Evidence:
     views: list[View] = field(default_factory=list)
     of_positions: dict[str, Array] | None = None  # In their place, for masks and tokens: the columns themselves
+    tokens: DoubtedTokens | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +63,11 @@ class Witnesses:
         samples, measured = reading.samples, self._measured(reading, readable, request, running)
         if measured and store_of(measured[0].stats).task == "positions":
             passes = [each for each in measured if store_of(each.stats).is_predicted]
-            return Evidence(of_positions=of_positions(passes or measured, len(samples)))
+            columns = of_positions(passes or measured, len(samples))
+            if not is_trainer(self.data) or tokenizer_of(self.data) is None:
+                return Evidence(of_positions=columns)
+            tokens = DoubtedTokens(self.data, reading, columns)
+            return Evidence(of_positions=tokens.named(), tokens=tokens)
         views = [] if self.model is None else views_of_exported(self.model, self.data, samples, readable, running)
         if samples.labels is not None:
             views += filter(None, (view_of_stats(each, samples.labels) for each in measured))

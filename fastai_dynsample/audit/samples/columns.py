@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/audit/samples/columns.ipynb #4a0663c9
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,14 +16,14 @@ import pandas as pd
 
 from fastai_dynsample.audit.samples.cells import as_numbers, objects
 from fastai_dynsample.audit.samples.pictures import is_picture
-from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, names_columns, split_names
+from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, Source, names_columns, split_names
 from fastai_dynsample.core.checks import some
+from fastai_dynsample.data.corrections import LABEL_KEYS
 from fastai_dynsample.data.kinds import reader_for
 from fastai_dynsample.data.values import as_cell
 from fastai_dynsample.judging.margins import spaced
 
 # %% ../../../nbs/audit/samples/columns.ipynb #f8fab4c1
-_LABEL_COLUMNS = ("label", "labels", "label_ids")
 _OF_TOKENS = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids", "length")
 _LOOKED_AT = 64  # The cells that show what a column holds
 _WORDS_OF_PROSE = 4
@@ -89,7 +90,7 @@ def _is_present(cell: Any) -> bool:
     return cell is not None and not (isinstance(cell, float) and np.isnan(cell)) and cell is not pd.NA
 
 
-def _kind_of(columns: Columns, name: Any) -> str:
+def kind_of(columns: Columns, name: Any) -> str:
     "'images', 'tokens', 'arrays', 'text', 'words' for short text, 'counter' for row numbers, or 'plain'."
     get, rows = columns.getter(name), spaced(np.arange(columns.n), _LOOKED_AT)
     first: Any = next(filter(_is_present, map(get, rows.tolist())), None)
@@ -135,7 +136,7 @@ def _listed(columns: Columns, argument: str, value: Any) -> list[Any]:
 def _default_inputs(columns: Columns, taken: list[Any], has_model: bool) -> dict[Any, str]:
     "The columns that hold the inputs, each with its kind."
     left_out = [*taken, *(_OF_TOKENS if "input_ids" in columns.names else ())]
-    kinds = {name: _kind_of(columns, name) for name in columns.names if name not in left_out}
+    kinds = {name: kind_of(columns, name) for name in columns.names if name not in left_out}
     kinds = {name: kind for name, kind in kinds.items() if kind != "counter"}
     for name in ("image", "pixel_values", "input_ids") if has_model else ():
         if name in kinds:
@@ -194,7 +195,7 @@ def _inputs_in(columns: Columns, kinds: dict[Any, str], request: Request) -> Inp
     return Inputs("table", frame=columns.whole(list(kinds)))
 
 
-def _labels_in(columns: Columns, names: list[Any]) -> dict[str, Any]:
+def labels_in_columns(columns: Columns, names: list[Any]) -> dict[str, Any]:
     "The fields of a `Part`."
     if len(names) != 1:
         return (
@@ -228,13 +229,28 @@ def _has_token_labels(columns: Columns, name: Any) -> bool:
     return bool(tokens and are_whole and (len(label) == len(columns.getter(tokens)(0)) or name == "labels"))
 
 
+def usual_label(columns: Columns) -> Any:
+    "The column that holds the labels by its name, or None."
+    spelled = {str(name).strip().lower(): name for name in columns.names} | {name: name for name in columns.names}
+    return next((spelled[name] for name in LABEL_KEYS if name in spelled), None)
+
+
+def telling_columns(columns: Columns, taken: list[Any]) -> dict[Any, str]:
+    "Where no inputs are named: the columns that best tell the rows apart, each with its kind."
+    kinds = {name: kind_of(columns, name) for name in columns.names if name not in (*taken, *_OF_TOKENS, "is_valid")}
+    for wanted, most in (("images",), 1), (("text",), None), (("tokens",), 1), (("plain", "words"), None):
+        names = [name for name, kind in kinds.items() if kind in wanted][:most]
+        if names:
+            return {name: kinds[name] for name in names}
+    return {}
+
+
 def part_in(columns: Columns, request: Request, may_lack_labels: bool = False, has_model: bool = False) -> Part:
     if not columns.n:
         return Part(0)
     label = request.label
     if label is None:
-        spelled = {str(name).strip().lower(): name for name in columns.names} | {name: name for name in columns.names}
-        label = next((spelled[name] for name in _LABEL_COLUMNS if name in spelled), None)
+        label = usual_label(columns)
     elif may_lack_labels and isinstance(label, str) and label not in columns.names:
         label = None
     named = {"label": label, "key": request.key, "split": request.split, "inputs": request.inputs}
@@ -247,15 +263,20 @@ def part_in(columns: Columns, request: Request, may_lack_labels: bool = False, h
     keys = columns.data.index if is_frame else None
     if key:
         keys = objects(columns.whole(key).iloc[:, 0] if len(key) == 1 else columns.whole(key).itertuples(False, None))
-    kinds = {name: _kind_of(columns, name) for name in inputs}
+    kinds = {name: kind_of(columns, name) for name in inputs}
     if not inputs and request.needs_inputs:
         kinds = _default_inputs(columns, [*label, *key, *split], has_model)
     rows = np.arange(columns.n) if keys is None else keys
+    is_raw = bool(kinds) and "input_ids" not in kinds  # The data may later come without its tokens
+    telling = kinds if is_raw else telling_columns(columns, [*label, *key, *split])
+    path = request.path if "images" in telling.values() else "."
     return Part(
         columns.n,
         keys,
         split_names(columns.whole(split).iloc[:, 0], split[0], rows) if split else None,
         inputs=_inputs_in(columns, kinds, request),
         are_keys_given=bool(key) or (is_frame and not may_lack_labels),
-        **({} if label and _has_token_labels(columns, label[0]) else _labels_in(columns, label)),
+        unread=None if kinds else _inputs_in(columns, telling, replace(request, path=path)),
+        source=Source(columns, label, list(telling), key, split, request.label_delim),
+        **({} if label and _has_token_labels(columns, label[0]) else labels_in_columns(columns, label)),
     )

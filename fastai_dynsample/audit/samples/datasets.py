@@ -20,11 +20,11 @@ from fastcore.foundation import L
 from PIL import Image
 
 from fastai_dynsample.audit.samples.cells import as_label, objects
-from fastai_dynsample.audit.samples.columns import ArrowColumns, Columns, part_in
+from fastai_dynsample.audit.samples.columns import ArrowColumns, Columns, FrameColumns, part_in, telling_columns
 from fastai_dynsample.audit.samples.folders import inputs_in_files, is_text_file
 from fastai_dynsample.audit.samples.labels import read_labels
 from fastai_dynsample.audit.samples.pictures import is_image_name, is_picture
-from fastai_dynsample.audit.samples.samples import Inputs, Part, Request
+from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, Source
 from fastai_dynsample.core.checks import Array, as_array
 from fastai_dynsample.core.labels import class_names
 from fastai_dynsample.data.catalog import Catalog
@@ -195,15 +195,40 @@ def root_of(catalogs: Sequence[Catalog], path: Any) -> Path | None:
     )
 
 
+def _some_inputs(inputs: Inputs | None, rows: Array) -> Inputs | None:
+    if inputs is None:
+        return None
+    frame = None if inputs.frame is None else inputs.frame.iloc[rows]
+    files = inputs.files and [inputs.files[row] for row in rows.tolist()]
+    return Inputs(inputs.kind, lambda row: inputs.get(int(rows[row])), frame, files)
+
+
 def _rows_of(part: Part, rows: Array) -> Part:
     "Some `rows` of a part."
-    inputs = part.inputs
-    if inputs is not None:
-        get, frame = inputs.get, None if inputs.frame is None else inputs.frame.iloc[rows]
-        inputs = replace(inputs, get=lambda row: get(int(rows[row])), frame=frame, files=None)
-    keys = rows if part.keys is None else objects(part.keys)[rows]
+    keys, source = rows if part.keys is None else objects(part.keys)[rows], part.source
     split, labels = (None if cells is None else cells[rows] for cells in (part.split, part.labels))
-    return replace(part, n=len(rows), keys=keys, split=split, labels=labels, inputs=inputs)
+    inputs, unread = (_some_inputs(each, rows) for each in (part.inputs, part.unread))
+    source = source and replace(source, rows=rows if source.rows is None else source.rows[rows])
+    return replace(
+        part, n=len(rows), keys=keys, split=split, labels=labels, inputs=inputs, unread=unread, source=source
+    )
+
+
+def _source_of(catalog: Catalog, key: list[Any]) -> Source | None:
+    "The DataFrame that fastai's items came from."
+    reader, frame, label = catalog.reader, catalog.reader.frame(), catalog.target_names or []
+    if frame is None or not frame.columns.is_unique:
+        return None
+    columns, is_processed = FrameColumns(frame), reader.is_processed_table
+    inputs = catalog.dataset.x_names if is_processed else telling_columns(columns, [*label, *key])
+    inputs = [name for name in inputs if name in frame.columns]
+    return Source(columns, label, inputs, key, [], reader.tag_delimiter, is_processed=is_processed)
+
+
+def _unread_inputs(catalog: Catalog) -> Inputs | None:
+    with suppress(ValueError):  # They are of a kind that cannot be shown
+        return _inputs_of(catalog)
+    return None
 
 
 def has_columns(catalog: Catalog) -> bool:
@@ -232,6 +257,8 @@ def part_of(catalog: Catalog, request: Request, root: Path | None, has_model: bo
             keys = objects(reader.columns([request.key]).iloc[:, 0])
         inputs = _inputs_of(catalog) if request.needs_inputs else None
         part = Part(catalog.n, keys, None, labels, names, _task_of(catalog, labels), inputs, request.key is not None)
+        unread = None if inputs else _unread_inputs(catalog)
+        part = replace(part, unread=unread, source=_source_of(catalog, request.key_columns))
     if part.names is None and part.labels is not None and request.label is None and has_columns(catalog):
         labels, names = _named(catalog, objects(map(as_label, part.labels)), are_numbered=True)
         part = part if names is None else replace(part, labels=labels, names=names)

@@ -111,6 +111,12 @@ def _from_matrix(matrix: Array, names: list[Any] | None, task: str | None) -> La
     return None
 
 
+def are_vectors(cells: Array, names: list[Any], task: str) -> bool:
+    "Does each hold a number for each class or tag?"
+    matrix = _as_matrix(cells) if len(cells) else None
+    return matrix is not None and _from_matrix(matrix, names, task) is not None
+
+
 def _as_numbers(cells: Array, keys: pd.Index, names: list[Any] | None) -> Labels:
     frame = pd.DataFrame([cell if isinstance(cell, tuple) else (cell,) for cell in cells])
     numbers = frame.apply(pd.to_numeric, errors="coerce").to_numpy(float)

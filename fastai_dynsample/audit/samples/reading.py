@@ -50,6 +50,11 @@ def is_trainer(data: Any) -> bool:
     return is_a(data, "Trainer", package="transformers")
 
 
+def tokenizer_of(trainer: Any) -> Any:
+    tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    return tokenizer if hasattr(tokenizer, "decode") else None
+
+
 def _is_loader(data: Any) -> bool:
     return isinstance(data, DataLoader | tud.DataLoader)
 
@@ -108,8 +113,8 @@ def _of_trainer(trainer: Any, request: Request) -> Reading:
         raise ValueError("The Trainer has neither a `train_dataset` nor an `eval_dataset` to audit.")
     for dataset in datasets.values():
         check_map_style(dataset)
-    tokenizer: Any = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-    if hasattr(tokenizer, "decode"):
+    tokenizer = tokenizer_of(trainer)
+    if tokenizer is not None:
         request = replace(request, decode=partial(tokenizer.decode, skip_special_tokens=True))
     config = getattr(trainer.model, "config", None)
     request = replace(request, task=request.task or _TASK_OF_LOSS.get(LossFacts.of_config(config, 0).takes or ""))

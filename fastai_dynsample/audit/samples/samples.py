@@ -50,6 +50,20 @@ class Inputs:
 
 
 @dataclass(frozen=True, eq=False)
+class Source:
+    "The user's table, in which `apply` will have to find these rows again."
+
+    columns: Any  # A `Columns`
+    label: list[Any]  # Each of these is a list of columns
+    inputs: list[Any]
+    key: list[Any]
+    split: list[Any]
+    delimiter: str | None
+    rows: Array | None = None  # If the part is only some of them
+    is_processed: bool = False  # Has fastai filled its blanks and numbered its categories?
+
+
+@dataclass(frozen=True, eq=False)
 class Part:
     "Rows that were read together, as those of one split are."
 
@@ -62,6 +76,8 @@ class Part:
     inputs: Inputs | None = None
     are_keys_given: bool = False  # Then a repeat is an error
     notes: list[str] = field(default_factory=list)
+    unread: Inputs | None = None  # In place of `inputs`, where features are given. They are only shown
+    source: Source | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +88,8 @@ class Samples:
     inputs: Inputs | None
     notes: list[str]
     is_reordered: bool  # See `in_order`
+    shown: Inputs | None  # The inputs, even if they are not examined
+    sources: list[Source]  # Of each part, or none
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -129,8 +147,8 @@ def _keys_of(parts: dict[Any, Part]) -> pd.Index:
     return keys if keys.is_unique else as_keys([key for name, own in each.items() for key in under_split(name, own)])
 
 
-def _inputs_of(parts: Sequence[Part]) -> Inputs | None:
-    each = [part.inputs for part in parts if part.inputs is not None]
+def _inputs_of(parts: Sequence[Part], of_each: Sequence[Inputs | None]) -> Inputs | None:
+    each = [inputs for inputs in of_each if inputs is not None]
     if len(each) < len(parts):
         return None
     kinds = {inputs.kind for inputs in each}
@@ -204,4 +222,7 @@ def joined(parts: dict[Any, Part], request: Request, is_reordered: bool = False)
         cells, names, task = _cells_of(in_order("label", request.label, keys, is_reordered)), None, None
     labels = read_labels(cells, keys, names, request.task or task, request.label_delim)
     notes = list(dict.fromkeys(note for part in every for note in part.notes))
-    return Samples(keys, split, labels, _inputs_of(every), notes, is_reordered)
+    inputs, unread = _inputs_of(every, [part.inputs for part in every]), [part.unread for part in every]
+    shown = inputs or (_inputs_of(every, unread) if len({each and each.kind for each in unread}) == 1 else None)
+    sources = [part.source for part in every if part.source is not None]
+    return Samples(keys, split, labels, inputs, notes, is_reordered, shown, sources * (len(sources) == len(every)))
