@@ -1,7 +1,7 @@
 """`audit_data` with its defaults, beside Datalab on the same features; and a fine-tune that follows an audit."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from sklearn.metrics import precision_recall_curve
 from fastai_dynsample import Audit, UseAudit, audit_data
 
 from . import planted
-from .auditing import audit_figures
+from .auditing import audit_figures, fitted
 from .datalab import datalab, issues_of, logistic_probabilities
 from .people import SameBatches, fine_tuned
 from .public_data import (
     CIFAR_LABELS,
     cifair_folder,
+    cifar,
     cifar_embedded,
     cifar_features,
     cifar_folder,
@@ -137,6 +138,20 @@ def fine_tune(labels: str, method: str, seed: int) -> Result:
     )
 
 
+def head(method: str, seed: int) -> Result:
+    """On clean labels and frozen features. Two such fits differ far less by chance than two fine-tunes do."""
+    data, policy = cifar("clean"), SameBatches()
+    if method == "UseAudit":
+        policy = UseAudit(_clean_audit())
+    return scores(*fitted(data, seed, 4, [policy]).get_preds())
+
+
+@cache
+def _clean_audit() -> Any:
+    rows = cifar_table("reported").reset_index(drop=True)
+    return audit_data(rows, label="clean", inputs="file", path=cifar_folder(), previews=0, quiet=True)
+
+
 def runs(quick: bool) -> Iterator[Run]:
     def named(task: str, work: Callable[..., Result], **key: Any) -> Run:
         return {"task": task, **key}, partial(work, **key)
@@ -157,6 +172,9 @@ def runs(quick: bool) -> Iterator[Run]:
                 yield named("systematic", systematic, region=region, method=method, seed=seed)
         for labels in "intents", "tags", "values":
             yield named("other labels", other_labels, labels=labels, seed=seed)
+    for seed in range(20):
+        for method in "plain", "UseAudit":
+            yield named("head", head, method=method, seed=seed)
     for seed in range(5):
         for labels in ("worst", "clean") if seed < 3 else ("clean",):
             for method in "plain", "UseAudit", *["wrong rows removed"] * (labels != "clean"):

@@ -15,7 +15,7 @@ from fastai_dynsample.judging.judge import CUT
 from fastai_dynsample.judging.margins import standing_of
 
 from .data import CACHE
-from .trials import TRIALS, Trial, numbered
+from .trials import MAKERS, Trial, numbered
 
 NETWORKS, HIDDEN, STEPS, BATCH = 5, 16, 14_000, 256
 BLUR = 0.01  # Noise on the network's inputs, so that it leans on no fine difference
@@ -26,11 +26,11 @@ MOST_ALLOWED = 0.08  # Past this the cost is trebled
 
 
 def trials() -> list[Trial]:
-    """They take about ten minutes to make, so they are kept. Delete the file after a change to the predictors."""
+    """They take about half an hour to make, so they are kept. Delete the file after a change to the predictors."""
     path = CACHE / "trials.pkl"
     if not path.exists():
         with warnings.catch_warnings(action="ignore"):
-            path.write_bytes(pickle.dumps([trial for number in range(TRIALS) for trial in numbered(number)]))
+            path.write_bytes(pickle.dumps([trial for number in range(len(MAKERS)) for trial in numbered(number)]))
     found: list[Trial] = pickle.loads(path.read_bytes())
     return found
 

@@ -32,7 +32,7 @@ from .planted import by_region, plant_tags
 from .public_data import CIFAR_LABELS, banking, cifar_embedded, cifar_features, cifar_table, emotions
 from .training import head
 
-SMALL, LARGE, TRIALS = 2400, 2800, 3100  # Where the small ones end, the large ones with people's errors, and all
+USUAL, LONG = [1, 2, 3, 4, 4, 6, 8, 8, 12, 20], [16, 20, 30, 30, 45, 60]  # The epochs of a fit
 Rng = np.random.Generator
 Trial = tuple[str, Margins, Any]  # Its kind, a model's view, and a mask of the wrong labels
 
@@ -107,11 +107,11 @@ def _view(logits: Any, given: Any) -> Margins:
     return Margins(margin, given, rival)
 
 
-def _fit(x: Any, y: Any, outputs: int, rng: Rng, **options: Any) -> tuple[Any, Any, int]:
+def _fit(x: Any, y: Any, outputs: int, rng: Rng, lengths: list[int] = USUAL, **options: Any) -> tuple[Any, Any, int]:
     """The stats of a fit on the first four fifths, the logits of the rest, and where those start."""
     cut, width, x, y = len(x) * 4 // 5, x.shape[1], torch.tensor(x), torch.tensor(y)
     model = partial(head if rng.random() < 0.6 else nn.Linear, width, outputs)
-    data, epochs = Data((x[:cut], y[:cut]), (x[cut:], y[cut:])), int(rng.choice([1, 2, 3, 4, 4, 6, 8, 8, 12, 20]))
+    data, epochs = Data((x[:cut], y[:cut]), (x[cut:], y[cut:])), int(rng.choice(lengths))
     learn = fitted(data, 0, epochs, track := TrackSamples(), model=model, bs=64 if cut > 1000 else 16, **options)
     return track.stats, learn.model.eval()(x[cut:]).detach().numpy(), cut
 
@@ -122,6 +122,20 @@ def _large_task(rng: Rng) -> tuple[str, Any, Any, Any]:
     (x, truth), rows = _source(name), rng.permutation(10_000)[: rng.choice([2500, 6000, 10_000])]
     columns = rng.permutation(384)[: rng.choice([24, 48, 96, 128, 200, 384])]
     return f"{name}, {kind}", x[rows][:, columns], cifar_table("tuning")[kind].to_numpy()[rows], truth[rows]
+
+
+def _rare_task(rng: Rng) -> tuple[str, Any, Any, Any]:
+    """One rare class against the rest. Some of its rows may be hidden among those, and the reverse."""
+    name, kind = (
+        rng.choice(["dinov2", "dinov2", "resnet18", "fashion"]),
+        rng.choice(["clean", "hidden", "hidden", "both"]),
+    )
+    x, classes = _source(name)
+    truth, share = classes == rng.integers(10), rng.choice([0.01, 0.02, 0.05])
+    rows = rng.permutation(np.flatnonzero(~truth | (rng.random(len(truth)) < 9 * share)))[: rng.choice([4000, 10_000])]
+    chance = (kind != "clean") * rng.choice([0.1, 0.3]) * np.where(truth, 1, share * (kind == "both"))
+    given = truth ^ (rng.random(len(truth)) < chance)
+    return f"{name}, rare, {kind}", x[rows].astype(np.float32), given[rows].astype(int), truth[rows].astype(int)
 
 
 def of_classes(rng: Rng, make: Callable[[Rng], tuple[str, Any, Any, Any]] = _task) -> Iterator[Trial]:
@@ -140,6 +154,16 @@ def of_classes(rng: Rng, make: Callable[[Rng], tuple[str, Any, Any, Any]] = _tas
         given, model = np.unique(given, return_inverse=True)[1], LogisticRegression(C=10 / x.shape[1], max_iter=50)
         shares = cross_val_predict(model, x, given, cv=KFold(4), method="predict_proba")
         yield f"logistic, {kind}", _view(np.log(shares + 1e-6), given), wrong
+
+
+def of_a_long_fit(rng: Rng) -> Iterator[Trial]:
+    """The model has had the time to learn many wrong labels by heart."""
+    kind, x, given, truth = (_task if rng.random() < 0.3 else _large_task)(rng)
+    n = rng.choice([2500, 4000])
+    x, given, truth = x[:n], given[:n], truth[:n]
+    stats, logits, cut = _fit(x, given, max(given.max(), truth.max(), 1) + 1, rng, LONG)
+    yield f"long fit, {kind}", class_margins(stats), (given != truth)[:cut]
+    yield f"pass, {kind}", _view(logits, given[cut:]), (given != truth)[cut:]
 
 
 def of_a_large_fit(rng: Rng) -> Iterator[Trial]:
@@ -195,7 +219,7 @@ def made_up(rng: Rng) -> Iterator[Trial]:
     yield "made up", replace(_view(logits, given), trained_on=is_a_fit), wrong
 
 
-def whole_tuning_set() -> Iterator[Trial]:
+def whole_tuning_set(_: Rng) -> Iterator[Trial]:
     """The default embedder on people's labels, at the sizes that the benchmarks have."""
     x, truth = _source("dinov2")
     for rows in slice(None), slice(5000), slice(5000, None):
@@ -209,16 +233,34 @@ def whole_tuning_set() -> Iterator[Trial]:
     for size, chance in product((20, 100, 300), (0.5, 1)):
         given = by_region(x, truth, 0.1, size, chance, np.random.default_rng(size))
         yield "whole, regions", _view(_by_features(x, np.eye(10, dtype="f4")[given]), given), given != truth
-    for width, epochs in (384, 2), (384, 4), (384, 8), (384, 16), (96, 8):
-        for name in CIFAR_LABELS:
-            pair = torch.tensor(x[:, :width]), torch.tensor(cifar_table("tuning")[name].to_numpy())
-            fitted(Data(pair, pair), 0, epochs, track := TrackSamples())
-            assert track.stats is not None
-            yield f"whole fit, {name}", class_margins(track.stats), pair[1].numpy() != truth
+
+
+def whole_fits(width: int, epochs: int, _: Rng) -> Iterator[Trial]:
+    """The benchmarks' head on people's labels. A short fit is made again with a fifth of the rows held out."""
+    x, truth = _source("dinov2")
+    for name, cut in product(CIFAR_LABELS, [len(x), 8000][: 1 + (epochs <= 8)]):
+        given = cifar_table("tuning")[name].to_numpy()
+        pair, wrong = (torch.tensor(x[:cut, :width]), torch.tensor(given[:cut])), given != truth
+        learn = fitted(Data(pair, pair), 0, epochs, track := TrackSamples())
+        assert track.stats is not None
+        if cut == len(x):
+            yield f"whole fit, {name}", class_margins(track.stats), wrong
+        else:
+            logits = learn.model.eval()(torch.tensor(x[cut:, :width])).detach().numpy()
+            yield f"whole pass, {name}", _view(logits, given[cut:]), wrong[cut:]
+
+
+MAKERS: list[Callable[[Rng], Iterator[Trial]]] = [
+    *[*[of_classes] * 7, of_tags, made_up, made_up] * 240,
+    *[partial(of_classes, make=_large_task)] * 400,
+    *[of_a_large_fit] * 300,
+    *[of_a_long_fit] * 120,
+    *[partial(of_classes, make=_rare_task)] * 120,
+    *(partial(whole_fits, 384, epochs) for epochs in (2, 4, 8, 16, 30, 50)),
+    partial(whole_fits, 96, 8),
+    whole_tuning_set,
+]
 
 
 def numbered(number: int) -> list[Trial]:
-    kinds: list[Callable[[Rng], Iterator[Trial]]] = [*[of_classes] * 7, of_tags, made_up, made_up]
-    make = kinds[number % 10] if number < SMALL else partial(of_classes, make=_large_task)
-    make = make if number < LARGE else of_a_large_fit
-    return list(make(np.random.default_rng(number)) if number else whole_tuning_set())
+    return list(MAKERS[number](np.random.default_rng(number)))

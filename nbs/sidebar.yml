@@ -10,6 +10,7 @@ website:
       - section: How to
         contents:
           - howto/audit.ipynb
+          - howto/review.ipynb
           - howto/wrong_labels.ipynb
           - howto/train_faster.ipynb
           - howto/imbalance.ipynb

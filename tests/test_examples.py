@@ -47,7 +47,8 @@ def test_the_tutorial():
             (raw / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
     scope = run(*shown_cells("tutorial"))
     table = scope["audit"].table
-    assert (len(table), table.leak.sum(), table.decision.count(), len(scope["dls"].train_ds)) == (320, 160, 1, 160)
+    assert (len(table), table.leak.sum(), len(scope["dls"].train_ds)) == (321, 160, 160)
+    assert len(list(scope["clean"].rglob("*.png"))) == table.decision.ne("drop").sum() and len(scope["scores"]) == 2
 
 
 def test_a_function_of_the_file_name_gives_the_bins():

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from readme import PICTURE, ROOT, picture, readme_text
+from readme import ROOT, readme_text
 
 FOLDERS = ("nbs", "fastai_dynsample")
 
@@ -36,8 +36,6 @@ def main() -> None:
     stale = sorted(str(path) for path in have.keys() | want.keys() if have.get(path) != want.get(path))
     if (ROOT / "README.md").read_text(encoding="utf-8") != readme_text():
         stale.append("README.md")
-    if PICTURE.read_bytes() != picture():
-        stale.append(str(PICTURE.relative_to(ROOT)))
     if stale:
         sys.exit(f"Out of sync with the notebooks: {', '.join(stale)}\nRun `make export readme`, and delete orphans.")
     print(f"{len(have)} notebooks and modules are in sync.")

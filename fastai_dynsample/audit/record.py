@@ -98,6 +98,7 @@ class Record:
     previews: Array  # The bytes of JSON, so that a save need not encode them. See `reviewing/previews`
     replaced: dict[Any, Any] = field(default_factory=dict)  # The suggestions in whose place a decision has put a label
     file: Path | None = None  # That it was last saved to or loaded from
+    stamp: tuple[int, int] | None = None  # That file's time and inode, then
     widgets: WeakSet[Any] = field(default_factory=WeakSet)
 
     @property

@@ -107,7 +107,7 @@ class Audit:
 
     def read_decisions(
         self,
-        file: File,  # The workbook, a CSV file, or the page's download
+        file: File,  # The workbook, a CSV file, the page's download, or another audit's file
         *,
         encoding: str | None = None,  # Of a CSV file that is not Unicode, such as 'cp1252'
         skip_unknown: bool = False,  # Pass over the rows that this audit does not have?
@@ -132,9 +132,11 @@ class Audit:
     def save(
         self,
         file: File,  # Such as 'audit.npz'. It is replaced in one step, so a crash leaves the old one whole
+        *,
+        overwrite: bool = False,  # Replace the file even if it holds decisions that this audit never had?
     ) -> None:
         "Write the findings, their previews and the decisions to one file, which holds no pickle."
-        save_record(self._record, Path(file).expanduser())
+        save_record(self._record, Path(file).expanduser(), overwrite)
         self._record.tell_widgets()
 
     @classmethod

@@ -90,12 +90,34 @@ def record_in(header: Any, arrays: dict[str, Array], what: str) -> Record:
         return Record(table, problems, about, origin, digests, marks, arrays["previews"], dict(replaced.items()))
 
 
-def save_record(record: Record, file: Path) -> None:
-    write_archive(file, *state_of(record))
-    record.file = file.absolute()
+def _stamp(file: Path) -> tuple[int, int]:
+    return file.stat().st_mtime_ns, file.stat().st_ino
 
 
 def load_record(file: Path) -> Record:
-    record = record_in(*read_archive(file, KIND), str(file))
-    record.file = file.absolute()
+    stamp, record = _stamp(file), record_in(*read_archive(file, KIND), str(file))
+    record.file, record.stamp = file.absolute(), stamp
     return record
+
+
+def _refuse_to_lose_decisions(record: Record, file: Path) -> None:
+    "As when a notebook is run again from its top, or two of them have the file open."
+    if not file.is_file() or _stamp(file) == record.stamp:
+        return
+    try:
+        theirs = load_record(file).table.decision.dropna().index
+    except ValueError:  # It is no audit
+        return
+    lost = np.count_nonzero(~theirs.isin(record.table.decision.dropna().index))
+    if lost:
+        raise FileExistsError(
+            f"{file.name} holds {lost:,} decisions that this audit lacks. Take them with `audit.read_decisions(file)` "
+            "before you save, or use another name, or pass `overwrite=True`."
+        )
+
+
+def save_record(record: Record, file: Path, overwrite: bool = False) -> None:
+    if not overwrite:
+        _refuse_to_lose_decisions(record, file)
+    write_archive(file, *state_of(record))
+    record.file, record.stamp = file.absolute(), _stamp(file)

@@ -64,19 +64,12 @@ def _of_problems(problems: pd.Series) -> str:
 
 def _next_steps(totals: pd.Series, conflicts: int) -> list[str]:
     steps = {
-        "wrong labels": "Look at the doubted labels, worst first: `audit.table.nlargest(50, 'p_wrong')`.",
-        "duplicates": "Look at the copies: `audit.duplicates()`."
-        + (f" In {conflicts:,} of the groups the labels differ, and those come first." if conflicts else ""),
-        "leaks": "Leaks flatter your scores. Take them out of the held-out data: `audit.table.query('leak')`.",
-        "outliers": "Look at the outliers: `audit.table.query('outlier')`.",
+        "Look and decide: `audit.review()` in a notebook, or `audit.to_html(file)`. Or read `audit.table`.": True,
+        f"In {conflicts:,} groups of copies the labels differ. `audit.duplicates()` has those first.": conflicts,
+        "Leaks flatter your scores. Drop them with `audit.decide(audit.table.leak, 'drop')`.": totals.get("leaks", 0),
+        "Get the cleaned data from `audit.apply(data)`. Or, with no review, train with `cbs=UseAudit(audit)`.": True,
     }
-    found = [step for name, step in steps.items() if totals.get(name, 0)]
-    if not totals.any():
-        return []
-    return [
-        *found,
-        "Record what you decide with `audit.decide`. With or without that, train with `cbs=UseAudit(audit)`.",
-    ]
+    return [step for step, applies in steps.items() if applies and totals.any()]
 
 
 def summary_of(

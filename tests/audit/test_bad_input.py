@@ -158,3 +158,9 @@ def test_labels_that_are_numbers_with_commas_are_not_taken_for_classes():
     df = table()
     with pytest.raises(ValueError, match="read as numbers, but the row 0 has .5,008"):
         audit(df.assign(label=(df.a + 5000).map("{:,.2f}".format)))
+
+
+@pytest.mark.parametrize("last, is_clear", [("12", False), ("1,234.5", True), ("1,5", True)])
+def test_commas_that_could_mark_thousands_or_decimals_are_named(last, is_clear):
+    found = audit(table().assign(a=[f"{row + 1},250" for row in range(149)] + [last]))
+    assert ("commas in the column 'a'" in str(found)) != is_clear

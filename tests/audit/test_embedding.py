@@ -29,6 +29,7 @@ from PIL import Image
 from support import ROOT, run_ranks
 
 import fastai_dynsample as dyn
+from fastai_dynsample.audit.running import Running
 from fastai_dynsample.audit.samples.embedders import embedder_for
 
 hf.logging.disable_progress_bar()
@@ -40,7 +41,7 @@ def test_an_image_model_gives_what_its_own_processor_would():
     pixels = hf.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
     hidden = hf.AutoModel.from_pretrained(folder)(**pixels).last_hidden_state.detach()
     expected = torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1)
-    np.testing.assert_allclose(embedder_for(folder, "images", CPU)(images), expected, atol=0.05)
+    np.testing.assert_allclose(embedder_for(folder, "images", Running(device=CPU))(images), expected, atol=0.05)
     assert keys_of(audit(write_folder(), features=Path(folder)), "wrong_label") == sorted(map(file_of, WRONG))
 
 
@@ -49,7 +50,7 @@ def test_a_text_model_gives_the_mean_of_each_text_alone():
     model, tokenizer = hf.AutoModel.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
     means = [model(torch.tensor([tokenizer(text).input_ids[:32]])).last_hidden_state[0].mean(0) for text in some]
     expected = torch.nn.functional.normalize(torch.stack(means)).detach()
-    np.testing.assert_allclose(embedder_for(folder, "text", CPU)(some), expected, atol=0.01)
+    np.testing.assert_allclose(embedder_for(folder, "text", Running(device=CPU))(some), expected, atol=0.01)
     assert keys_of(audit(pd.DataFrame({"text": texts(), "label": given(150)}), features=folder), "wrong_label") == WRONG
 
 

@@ -9,6 +9,7 @@ import transformers as hf
 from applications import ignored_pixels
 from audited import (
     NAMES,
+    WORDS,
     WRONG,
     audit,
     bert_config,
@@ -181,3 +182,26 @@ def test_fastais_own_segmentation_loaders(files):
     learn.fit(1, cbs=dyn.UseAudit(audit(learn.dls, features=colours)))
     found = audit(learn, features=colours).table
     assert len(found) == len(files) and found.p_wrong.notna().all() and set(found.label) <= {"on", "off"}
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_language_models_rows_are_shown_as_text_with_the_doubted_token_marked(side):
+    words, rows = tokenizer(), [" ".join(WORDS[row % 3][: 5 + row % 4]) for row in range(60)]
+    rows[5] = rows[5].replace("catc", "beej")
+    words.padding_side = side
+    hf.set_seed(0)
+    model = hf.LlamaForCausalLM(
+        hf.LlamaConfig(
+            vocab_size=len(words), hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        )
+    )
+    data = datasets.Dataset.from_dict({"input_ids": words(rows, add_special_tokens=False).input_ids})
+    options = arguments(learning_rate=1e-2, num_train_epochs=8, per_device_train_batch_size=10)
+    collator = hf.DataCollatorForLanguageModeling(words, mlm=False)
+    trainer = hf.Trainer(model, options, collator, data.select(range(6, 60)), data.select(range(6)), words)
+    trainer.train()
+    (found := audit(trainer, features=False, checks="labels")).to_excel("review.xlsx")
+    row = pd.read_excel("review.xlsx").set_index("key").loc["valid/5"]
+    assert (row.text, row.label, row.suggested) == ("cata catb« beej» catd cate catf", "beej", "catc")
+    found.decide("valid/5", "drop")
+    assert len(found.apply({"valid": data.select(range(6))})["valid"]) == 5

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -210,11 +211,26 @@ def test_a_workbook_with_unread_decisions_is_not_replaced(found):
 
 def test_files_that_cannot_be_read(found):
     lines = lines_of(found, {"None": {"new_label": "café"}})
-    found.save("audit.npz"), Path("other.json").write_text("{}"), Path("empty.csv").touch()
+    zipfile.ZipFile("other.zip", "w").writestr("a", "b"), Path("other.json").write_text("{}"), Path("empty.csv").touch()
     Path("quote.csv").write_text('key,decision,note\nNone,keep,"open\nTRUE,drop,\n')
-    files = {"audit.npz": "not an .xlsx", "other.json": "not a file of decisions", "empty.csv": "no header"}
+    files = {"other.zip": "not an .xlsx", "other.json": "not a file of decisions", "empty.csv": "no header"}
     for file, message in (files | {"quote.csv": "quotes", as_csv(lines, encoding="cp1252"): "`encoding`"}).items():
         with pytest.raises(ValueError, match=message):
             found.read_decisions(file)
     found.read_decisions("saved.csv", encoding="cp1252")
     assert decided(found) == {"None": "café"}
+
+
+def test_a_new_audit_or_a_stale_one_does_not_save_over_a_review():
+    (first := audit(table())).save("audit.npz")
+    stale = dyn.Audit.load("audit.npz")
+    first.decide(7, "accept", "yak"), first.decide([38, 81], "drop"), first.save("audit.npz")
+    first.decide(81, None), first.save("audit.npz")
+    for other in audit(table(180)), stale:
+        with pytest.raises(FileExistsError, match="2 decisions that this audit lacks"):
+            other.save("audit.npz")
+        other.read_decisions("audit.npz")
+        other.save("audit.npz")
+        assert decided(dyn.Audit.load("audit.npz")) == {7: "yak", 38: "drop"}
+    audit(table()).save("audit.npz", overwrite=True)
+    assert decided(dyn.Audit.load("audit.npz")) == {}

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,8 @@ def previews_of(
 
     def one(row: int) -> dict[str, Any]:
         found = {"key": keys[row], **({} if inputs is None else _preview(inputs, row, sides[row]))}
+        if inputs and inputs.files and not Path(str(inputs.files[row])).as_posix().endswith(f"/{keys[row]}"):
+            found["file"] = text_of(Path(str(inputs.files[row])).name)
         if row in near:
             marked = pieces(row) if pieces else None
             found |= {

@@ -24,7 +24,7 @@ from fastai_dynsample.audit.reviewing.spelling import id_of, label_text, text_of
 from fastai_dynsample.audit.running import optional
 
 # %% ../../../nbs/audit/reviewing/workbook.ipynb #4bbc2509
-_WIDTHS = {"key": 30, "picture": 17, "text": 70, "finding": 24, "id": 20}  # In characters
+_WIDTHS = {"key": 30, "file": 22, "picture": 17, "text": 70, "finding": 24, "id": 20}  # In characters
 _SIDE, _PIXEL = 110, 9525  # Of a picture, in pixels; and a pixel in the file's unit
 _MOST_ROWS, _MOST_CHARACTERS = 1_048_575, 32_000  # Excel's limits
 
@@ -51,7 +51,12 @@ def _lines(record: Record, previews: Previews) -> list[dict[str, Any]]:
         found = [name for name, marks in flags.items() if marks[place]] + ["copy"] * (place in groups)
         text = "".join(f"«{piece}»" if at % 2 else piece for at, piece in enumerate(preview["text"]))
         has_new_label = row.decision == "accept" and row.Index in record.replaced
-        line = {"key": text_of(row.Index), "picture": preview["image"] or None, "text": text or None}
+        line = {
+            "key": text_of(row.Index),
+            "file": preview["file"] or None,
+            "picture": preview["image"] or None,
+            "text": text or None,
+        }
         line |= {"finding": ", ".join(filter(None, [*found, problems.get(row.Index)])), "group": groups.get(place)}
         line |= {"split": text_of(row.split), "label": label_text(row.label), "suggested": label_text(own)}
         line |= {"p_wrong": None if np.isnan(row.p_wrong) else round(row.p_wrong, 3), "decision": text_of(row.decision)}

@@ -122,7 +122,7 @@ def _read_all(inputs: Inputs, n: int, features: Any, folder: Path | None, runnin
         with ExitStack() as stack:
             if features is False:
                 return _read_share(inputs, n, None, running)
-            embed = stack.enter_context(cached(embedder_for(features, inputs.kind, running.device), folder))
+            embed = stack.enter_context(cached(embedder_for(features, inputs.kind, running), folder))
             return _read_share(inputs, n, embed, running)
 
     shares, fields = running.ranks.share(share), {}

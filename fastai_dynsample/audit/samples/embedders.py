@@ -20,7 +20,7 @@ from PIL import Image
 from sklearn.feature_extraction.text import HashingVectorizer
 from torch import Tensor
 
-from fastai_dynsample.audit.running import optional
+from fastai_dynsample.audit.running import Running, optional
 from fastai_dynsample.core.checks import Array, as_array
 
 # %% ../../../nbs/audit/samples/embedders.ipynb #36b46e83
@@ -89,13 +89,17 @@ def _of_texts(model: Any, tokenizer: Any) -> Callable[[Sequence[str]], Tensor]:
     return embed
 
 
-def _named(name: str, kind: str, device: torch.device) -> Embedder:
+def _named(name: str, kind: str, running: Running) -> Embedder:
     if kind not in DEFAULT_MODELS:
         raise ValueError(f"`features={name!r}` names a model, which needs images or text, but the inputs are {kind}.")
     transformers, folder = optional("transformers", f"Embedding {kind}"), Path(name).expanduser()
     source = str(folder.resolve()) if folder.is_dir() else name
     reader = transformers.AutoImageProcessor if kind == "images" else transformers.AutoTokenizer
+    bars, device = transformers.utils.logging, running.device
+    hides_bars = running.quiet and bars.is_progress_bar_enabled()
     try:
+        if hides_bars:
+            bars.disable_progress_bar()
         model = transformers.AutoModel.from_pretrained(source, trust_remote_code=False, dtype=_precision(device))
         prepare = reader.from_pretrained(source, trust_remote_code=False)
     except OSError as error:
@@ -103,6 +107,9 @@ def _named(name: str, kind: str, device: torch.device) -> Embedder:
             f"The model {name!r} could not be loaded for {kind}. Its first use needs the Hugging Face Hub. Without "
             f"that, pass a model's folder, a function or an array as `features=`.\n{error}"
         ) from error
+    finally:
+        if hides_bars:
+            bars.enable_progress_bar()
     written = max((file.stat().st_mtime_ns for file in folder.iterdir()), default=0) if folder.is_dir() else ""
     embed = (_of_images if kind == "images" else _of_texts)(model.eval().to(device), prepare)
     return Embedder(embed, f"{_RECIPE} {source} {written}", 0.05)
@@ -131,12 +138,12 @@ def _of_function(function: Any) -> Embedder:
     return Embedder(lambda batch: function(_stacked(batch)), name, takes_arrays=True)
 
 
-def embedder_for(features: Any, kind: str, device: torch.device) -> Embedder:
+def embedder_for(features: Any, kind: str, running: Running) -> Embedder:
     "`features` is a function, a model's name, or None for the default."
     if callable(features):
         return _of_function(features)
     if features is not None or kind in DEFAULT_MODELS:
-        return _named(DEFAULT_MODELS[kind] if features is None else os.fspath(features), kind, device)
+        return _named(DEFAULT_MODELS[kind] if features is None else os.fspath(features), kind, running)
     if kind == "arrays":
         return Embedder(_as_they_are)
     counts = HashingVectorizer(n_features=512, ngram_range=(1, 2), token_pattern=r"\S+")  # Tokens with no tokenizer

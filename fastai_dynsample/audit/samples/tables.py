@@ -42,6 +42,14 @@ def _cleaned(cells: pd.Series) -> pd.Series:
     return pd.Series(cells.to_numpy(float, na_value=np.nan)).replace([np.inf, -np.inf], np.nan)
 
 
+def _has_unclear_commas(cells: pd.Series) -> bool:
+    "As in '1,234', with no cell that shows whether they mark thousands or decimals."
+    texts = pd.Series(
+        [] if cells.dtype.kind in "biufmM" else cells.dropna().map(str).unique(), dtype=object
+    ).str.strip()
+    return bool(texts.str.contains(",").any() and texts.str.fullmatch(r"[-+]?\d{1,3}(,\d{3})?").all())
+
+
 def _of_numbers(values: Array) -> tuple[Array, list[Array]]:
     missing = np.isnan(values)
     low, centre, high = np.nanquantile(values, [0.01, 0.5, 0.99])
@@ -58,8 +66,12 @@ def _of_categories(values: Array) -> tuple[Array, list[Array]]:
 
 
 def encode(frame: pd.DataFrame) -> Encoded:
-    cells, features, left_out = [], [], []
+    cells, features, left_out, notes = [], [], [], []
     for name, column in frame.reset_index(drop=True).items():
+        if _has_unclear_commas(column):
+            notes.append(
+                f"The commas in the column {name!r} were read as thousands. If they mark decimals, make it numbers."
+            )
         column = _cleaned(column)
         if column.dtype == object and column.nunique() > max(_NAMES_ROWS * len(column), _MOST_VALUES):
             left_out.append(name)
@@ -73,5 +85,6 @@ def encode(frame: pd.DataFrame) -> Encoded:
             "nearly every row. Name the inputs with `inputs=`."
         )
     digests = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(cells))), index=False).to_numpy().view(np.int64)
-    notes = [f"These columns have other text in nearly every row, and were not used: {some(left_out)}."]
-    return Encoded(np.stack(cells, 1).astype(np.float32), np.stack(features, 1), digests, notes if left_out else [])
+    if left_out:
+        notes.append(f"These columns have other text in nearly every row, and were not used: {some(left_out)}.")
+    return Encoded(np.stack(cells, 1).astype(np.float32), np.stack(features, 1), digests, notes)

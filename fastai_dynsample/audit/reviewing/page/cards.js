@@ -18,7 +18,7 @@ function picture(row) {
 
 // A text is a list of pieces, of which every second one is doubted.
 function preview(row, data) {
-  const field = (cell, at) => h(cell.length > 40 ? "div.long" : "div", {}, h("dt", {}, data.columns[at]), h("dd", {}, cell));
+  const field = (cell, at) => h(cell.length > 40 ? "div.long" : "div", {}, h("dt", { title: data.columns[at] }, data.columns[at]), h("dd", {}, cell));
   if (row.image) return h("div.picture", {}, picture(row));
   if (row.text) return h("p.text", {}, row.text.map((piece, at) => (at % 2 ? h("mark", {}, piece) : piece)));
   if (row.cells) return h("dl.cells", {}, row.cells.map(field));
@@ -46,10 +46,16 @@ function facts(row, data) {
         {},
         h("b", {}, labelText(row.label, data.task)),
         isDoubted && [h("span.arrow", {}, "→"), h("b.suggested", { title: "The suggestion" }, labelText(row.suggested, data.task))],
-        chance && h("span.chance", { title: "The chance that the label is wrong" }, chance),
       ),
     row.problem && h("p.problem", {}, row.problem),
-    h("p.about", {}, h("span.chip", {}, row.split), flags.map((flag) => h("span.chip.flag", {}, flag)), h("bdi.key", {}, row.key)),
+    h(
+      "p.about",
+      {},
+      h("span.chip", {}, row.split),
+      flags.map((flag) => h("span.chip.flag", {}, flag)),
+      chance && h("span.chance", { title: "The chance that the label is wrong" }, chance),
+    ),
+    h("p.key", {}, h("bdi", {}, row.key), row.file && [" · ", h("bdi", {}, row.file)]),
   ];
 }
 

@@ -56,7 +56,7 @@ function namePicker(names, noun, isPicked, pick) {
 }
 
 function classForm(names, start, done) {
-  return h("div", {}, namePicker(() => names, "class", (name) => name === start?.[0], (name) => done([name])));
+  return h("div.picker", {}, namePicker(() => names, "class", (name) => name === start?.[0], (name) => done([name])));
 }
 
 function formOf(fields, label, done) {

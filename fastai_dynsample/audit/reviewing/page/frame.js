@@ -95,6 +95,7 @@ class Frame {
     this.undo.disabled = !page.decisions.history.length;
     for (const { view, tab, left: count } of this.tabs) {
       tab.setAttribute("aria-current", view === page.view);
+      if (view === page.view) tab.parentNode.scrollLeft = tab.offsetLeft - 100;
       count.textContent = view ? (left(view.rows) || "✓").toLocaleString("en") : "";
     }
     this.filters.hidden = !page.list;

@@ -31,7 +31,7 @@ function summary(page) {
 }
 
 function searched(row) {
-  const parts = [row.key, row.label, row.suggested, row.text?.join(""), row.cells, row.problem];
+  const parts = [row.key, row.file, row.label, row.suggested, row.text?.join(""), row.cells, row.problem];
   return (row.searched ??= parts.flat().join("\n").toLowerCase());
 }
 
