@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fastai_dynsample.judging.curve import PIVOT, WEIGHTS_FILE, describe
+from fastai_dynsample.judging.curve import PIVOT, describe, weights_file
 from fastai_dynsample.judging.judge import CUT
-from fastai_dynsample.judging.margins import standing_of
+from fastai_dynsample.judging.margins import MODELS, standing_of
 
 from .data import CACHE
 from .trials import MAKERS, Trial, numbered
@@ -21,7 +21,7 @@ NETWORKS, HIDDEN, STEPS, BATCH = 5, 16, 14_000, 256
 BLUR = 0.01  # Noise on the network's inputs, so that it leans on no fine difference
 CENTRES = torch.arange(-4, 3, 0.04)  # Of the bins that the standings are counted in
 # By the share of clean labels that a model disputes: the share of them that may be flagged at no cost
-DISPUTED, ALLOWED = (0.02, 0.1, 0.17, 0.3), (0.003, 0.014, 0.04, 0.055)
+DISPUTED, ALLOWED = (0.02, 0.1, 0.17, 0.3), (0.003, 0.014, 0.035, 0.045)
 MOST_ALLOWED = 0.08  # Past this the cost is trebled
 
 
@@ -110,16 +110,17 @@ def results(weights: Tensor, data: dict[str, Tensor], kinds: list[str]) -> pd.Da
     return pd.DataFrame({name: values.numpy() for name, values in columns.items()}, index=kinds)
 
 
-def main() -> None:
-    found = trials()
+def calibrate(model: str) -> None:
+    found = [trial for trial in trials() if standing_of(trial[1]).model == model]
     each, kinds = list(map(summed_up, found)), [kind for kind, _, _ in found]
     data = {name: torch.tensor(np.array([trial[name] for trial in each])).float() for name in each[0]}
     used = torch.tensor([kind.startswith("whole") or at % 5 > 0 for at, kind in enumerate(kinds)])
     weights = averaged(data, used)
     table = results(weights, data, kinds).assign(held_out=~used.numpy())
     print(table.groupby([table.wrong > 0, table.held_out]).mean().drop(columns="held_out", errors="ignore").round(3))
-    np.savetxt(WEIGHTS_FILE, weights.numpy(), "%.3f")
+    np.savetxt(weights_file(model), weights.numpy(), "%.3f")
 
 
 if __name__ == "__main__":
-    main()
+    for model in MODELS:
+        calibrate(model)

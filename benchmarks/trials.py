@@ -16,7 +16,7 @@ from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.preprocessing import scale
 from torch import nn
 
-from fastai_dynsample import TrackSamples
+from fastai_dynsample import SkipNoisy, TrackSamples
 from fastai_dynsample.audit.finders.blending import blend_classes, blend_tags
 from fastai_dynsample.audit.finders.graph import Graph, on_the_sphere
 from fastai_dynsample.audit.finders.predictors import Predictors
@@ -32,7 +32,7 @@ from .planted import by_region, plant_tags
 from .public_data import CIFAR_LABELS, banking, cifar_embedded, cifar_features, cifar_table, emotions
 from .training import head
 
-USUAL, LONG = [1, 2, 3, 4, 4, 6, 8, 8, 12, 20], [16, 20, 30, 30, 45, 60]  # The epochs of a fit
+USUAL, LONG = [1, 2, 3, 4, 4, 6, 8, 8, 12, 20], [24, 30, 30, 45, 60]  # The epochs of a fit
 Rng = np.random.Generator
 Trial = tuple[str, Margins, Any]  # Its kind, a model's view, and a mask of the wrong labels
 
@@ -107,12 +107,14 @@ def _view(logits: Any, given: Any) -> Margins:
     return Margins(margin, given, rival)
 
 
-def _fit(x: Any, y: Any, outputs: int, rng: Rng, lengths: list[int] = USUAL, **options: Any) -> tuple[Any, Any, int]:
+def _fit(
+    x: Any, y: Any, outputs: int, rng: Rng, lengths: list[int] = USUAL, policy: Any = TrackSamples, **options: Any
+) -> tuple[Any, Any, int]:
     """The stats of a fit on the first four fifths, the logits of the rest, and where those start."""
     cut, width, x, y = len(x) * 4 // 5, x.shape[1], torch.tensor(x), torch.tensor(y)
     model = partial(head if rng.random() < 0.6 else nn.Linear, width, outputs)
     data, epochs = Data((x[:cut], y[:cut]), (x[cut:], y[cut:])), int(rng.choice(lengths))
-    learn = fitted(data, 0, epochs, track := TrackSamples(), model=model, bs=64 if cut > 1000 else 16, **options)
+    learn = fitted(data, 0, epochs, track := policy(), model=model, bs=64 if cut > 1000 else 16, **options)
     return track.stats, learn.model.eval()(x[cut:]).detach().numpy(), cut
 
 
@@ -156,12 +158,12 @@ def of_classes(rng: Rng, make: Callable[[Rng], tuple[str, Any, Any, Any]] = _tas
         yield f"logistic, {kind}", _view(np.log(shares + 1e-6), given), wrong
 
 
-def of_a_long_fit(rng: Rng) -> Iterator[Trial]:
-    """The model has had the time to learn many wrong labels by heart."""
+def of_a_long_fit(rng: Rng, lengths: list[int] = LONG, policy: Any = TrackSamples) -> Iterator[Trial]:
+    """The model has had the time to learn many wrong labels by heart, unless the `policy` kept them from it."""
     kind, x, given, truth = (_task if rng.random() < 0.3 else _large_task)(rng)
     n = rng.choice([2500, 4000])
     x, given, truth = x[:n], given[:n], truth[:n]
-    stats, logits, cut = _fit(x, given, max(given.max(), truth.max(), 1) + 1, rng, LONG)
+    stats, logits, cut = _fit(x, given, max(given.max(), truth.max(), 1) + 1, rng, lengths, policy)
     yield f"long fit, {kind}", class_margins(stats), (given != truth)[:cut]
     yield f"pass, {kind}", _view(logits, given[cut:]), (given != truth)[cut:]
 
@@ -235,14 +237,13 @@ def whole_tuning_set(_: Rng) -> Iterator[Trial]:
         yield "whole, regions", _view(_by_features(x, np.eye(10, dtype="f4")[given]), given), given != truth
 
 
-def whole_fits(width: int, epochs: int, _: Rng) -> Iterator[Trial]:
+def whole_fits(width: int, epochs: int, _: Rng, policy: Any = TrackSamples) -> Iterator[Trial]:
     """The benchmarks' head on people's labels. A short fit is made again with a fifth of the rows held out."""
     x, truth = _source("dinov2")
-    for name, cut in product(CIFAR_LABELS, [len(x), 8000][: 1 + (epochs <= 8)]):
+    for name, cut in product(CIFAR_LABELS, [len(x), 8000][: 1 + (epochs <= 8 and policy is TrackSamples)]):
         given = cifar_table("tuning")[name].to_numpy()
         pair, wrong = (torch.tensor(x[:cut, :width]), torch.tensor(given[:cut])), given != truth
-        learn = fitted(Data(pair, pair), 0, epochs, track := TrackSamples())
-        assert track.stats is not None
+        learn = fitted(Data(pair, pair), 0, epochs, track := policy())
         if cut == len(x):
             yield f"whole fit, {name}", class_margins(track.stats), wrong
         else:
@@ -259,6 +260,8 @@ MAKERS: list[Callable[[Rng], Iterator[Trial]]] = [
     *(partial(whole_fits, 384, epochs) for epochs in (2, 4, 8, 16, 30, 50)),
     partial(whole_fits, 96, 8),
     whole_tuning_set,
+    *[partial(of_a_long_fit, lengths=[3, 4, 6, 8, 12], policy=SkipNoisy)] * 100,
+    *(partial(whole_fits, 384, epochs, policy=SkipNoisy) for epochs in (4, 6, 8, 16)),
 ]
 
 

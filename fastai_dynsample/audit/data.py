@@ -90,7 +90,7 @@ def _examined(examination: Examination, evidence: Evidence, checks: list[str], r
     about = About(contents.kind, task, names, request.key_columns, ran, examination.notes)
     are_files = contents.readable & (contents.kind == "images" and bool(samples.inputs and samples.inputs.files))
     digests = pd.Series(contents.digests, samples.keys, object)[are_files]
-    table, (origin, marks) = table_of(samples.keys, columns, about.has_numbers), marked(samples, digests)
+    table, (origin, marks) = table_of(samples.keys, columns, about.has_numbers), marked(samples, digests, contents)
     return Record(
         table, _problems(samples, contents), about, origin, digests, pd.DataFrame(marks, samples.keys), NO_PREVIEWS
     )

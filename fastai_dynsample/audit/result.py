@@ -111,9 +111,10 @@ class Audit:
         *,
         encoding: str | None = None,  # Of a CSV file that is not Unicode, such as 'cp1252'
         skip_unknown: bool = False,  # Pass over the rows that this audit does not have?
+        check: bool = True,  # Find each row by its content too? If not, only its key and label count
     ) -> None:
         "Record the decisions in `file`, and say what they were. If it raises an error, nothing has changed."
-        print(read_decisions(self._record, Path(file).expanduser(), encoding, skip_unknown))
+        print(read_decisions(self._record, Path(file).expanduser(), encoding, skip_unknown, check))
 
     def apply(
         self,
@@ -133,7 +134,7 @@ class Audit:
         self,
         file: File,  # Such as 'audit.npz'. It is replaced in one step, so a crash leaves the old one whole
         *,
-        overwrite: bool = False,  # Replace the file even if it holds decisions that this audit never had?
+        overwrite: bool = False,  # Replace the file even if it is no audit, or holds decisions that this one never had?
     ) -> None:
         "Write the findings, their previews and the decisions to one file, which holds no pickle."
         save_record(self._record, Path(file).expanduser(), overwrite)

@@ -100,19 +100,26 @@ def load_record(file: Path) -> Record:
     return record
 
 
+def _decided(record: Record) -> set[tuple[Any, str, str]]:
+    rows = record.table.dropna(subset="decision")
+    return {
+        (key, word, str(plain(label)) * (word == "accept"))
+        for key, word, label in zip(rows.index, rows.decision, rows.suggested)
+    }
+
+
 def _refuse_to_lose_decisions(record: Record, file: Path) -> None:
     "As when a notebook is run again from its top, or two of them have the file open."
-    if not file.is_file() or _stamp(file) == record.stamp:
+    if not file.is_file() or not file.stat().st_size or _stamp(file) == record.stamp:
         return
     try:
-        theirs = load_record(file).table.decision.dropna().index
-    except ValueError:  # It is no audit
-        return
-    lost = np.count_nonzero(~theirs.isin(record.table.decision.dropna().index))
+        lost = _decided(load_record(file)) - _decided(record)
+    except ValueError as error:
+        raise FileExistsError(f"{error} To replace it, pass `overwrite=True`.") from None
     if lost:
         raise FileExistsError(
-            f"{file.name} holds {lost:,} decisions that this audit lacks. Take them with `audit.read_decisions(file)` "
-            "before you save, or use another name, or pass `overwrite=True`."
+            f"{file.name} holds {len(lost):,} decisions that this audit lacks. Take them with "
+            "`audit.read_decisions(file)` before you save, or use another name, or pass `overwrite=True`."
         )
 
 

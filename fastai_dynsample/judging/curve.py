@@ -19,14 +19,18 @@ from fastai_dynsample.judging.margins import Standing
 _EDGES = np.array([-2, -1.5, -1, -0.75, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1.25, 1.5])
 _BLUR = 0.1  # Of an edge, so that many equal standings cannot fall just to one side of it
 PIVOT = -0.4  # The standing at which the curve has its height
-WEIGHTS_FILE = Path(str(files("fastai_dynsample.judging") / "curve.txt"))
 _VALLEY_EDGES = np.linspace(-2.4, 1, 18)
 
 
+def weights_file(model: str) -> Path:
+    "Each kind of model has a network of its own."
+    return Path(str(files("fastai_dynsample.judging") / f"{model}.txt"))
+
+
 @cache
-def _weights() -> Array:
+def _weights(model: str) -> Array:
     "A row for each hidden unit: its weight for each number of `describe`, then its part in the height and slope."
-    return np.loadtxt(WEIGHTS_FILE)
+    return np.loadtxt(weights_file(model))
 
 
 def describe(standing: Standing, rows: Array) -> Array:
@@ -35,14 +39,15 @@ def describe(standing: Standing, rows: Array) -> Array:
     below = counts @ np.clip(0.5 + (_EDGES - standing.value[rows, None]) / (2 * _BLUR), 0, 1)
     shares = np.clip((below + 0.5) / (counts.sum() + 1), 0.002, 0.998)
     size = np.log(np.clip(counts.sum(), 30, 10_000) / 1000) / 2
-    sureness = standing.trained_on * np.log(np.clip(standing.unit, 0.3, 8) / 2)  # In a fit, logits have a known scale
-    facts = [size, 1 - 2 / max(n_classes, 2), n_classes == 0, standing.trained_on, sureness, 1]
+    sureness = (standing.model != "held_out") * np.log(np.clip(standing.unit, 0.3, 8) / 2)  # A fit has a known scale
+    facts = [size, 1 - 2 / max(n_classes, 2), n_classes == 0, sureness, 1]
     return np.append(np.log(shares / (1 - shares)) / 3, facts)
 
 
-def fit_curve(described: Array) -> tuple[float, float]:
+def fit_curve(described: Array, model: str) -> tuple[float, float]:
     "The log-odds of a wrong label at `PIVOT`, and how fast they fall as the standing rises."
-    height, slope = np.tanh(_weights()[:, :-2] @ described) @ _weights()[:, -2:]
+    weights = _weights(model)
+    height, slope = np.tanh(weights[:, :-2] @ described) @ weights[:, -2:]
     return float(height - 1), float(np.exp(slope + 1))
 
 

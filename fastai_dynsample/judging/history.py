@@ -14,6 +14,7 @@ from fastai_dynsample.judging.margins import Margins, spaced
 
 # %% ../../nbs/judging/history.ipynb #64127560
 _PER_RISE = 3.8
+_LONG_LIFT, _LONG_VISITS = 1, 20
 _VISITS_TO_MEMORISE, _TOO_WEAK = (2, 7.5), (0.43, 0.48)  # Mean visits, and shares of disputed labels
 
 
@@ -39,4 +40,6 @@ def _memorised(stats: SampleStats, margin: Array) -> float:
 
 def class_margins(stats: SampleStats) -> Margins:
     margin = usual_margin(stats)
-    return Margins(margin - _memorised(stats, margin), stats.label, stats.rival, not store_of(stats).is_predicted)
+    lift, trained_on = _memorised(stats, margin), not store_of(stats).is_predicted
+    by_heart = lift > _LONG_LIFT and bool(spaced(stats.scored).mean() > _LONG_VISITS)
+    return Margins(margin - lift, stats.label, stats.rival, trained_on, by_heart=by_heart)

@@ -29,7 +29,7 @@ def chance_of(standing: Standing) -> Array:
     rows = spaced(np.flatnonzero(standing.known))
     if not len(rows):
         return standing.value
-    height, slope = fit_curve(describe(standing, rows))
+    height, slope = fit_curve(describe(standing, rows), standing.model)
     chance = expit(np.float32(height) - np.float32(slope) * (standing.value - np.float32(PIVOT)))
     chance = np.maximum(chance, least_chance(standing, rows))
     average = max(float(np.mean(chance[rows] * standing.apart[rows])), _LEAST_SHARE)

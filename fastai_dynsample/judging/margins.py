@@ -21,6 +21,7 @@ _KNOWS_SOMETHING = (
     0.08,
     0.2,
 )  # The share of the way from guessing to agreeing with all: where it starts to count, and in full
+MODELS = ("held_out", "fit", "long_fit")  # Their doubts mean different things
 _TOO_RARE = 5
 _ENOUGH = 1 << 14  # So many rows show a distribution, and more only cost time
 
@@ -34,6 +35,7 @@ class Margins:
     rival: Array | None = None
     trained_on: bool = False  # Has the model seen these labels? It may then have learned the wrong ones
     counts: Array | None = None  # For tags: a mask of the rows whose margin means something, if not all
+    by_heart: bool = False  # Has it trained on them for so long that it has learned many?
 
     def only(self, rows: Array) -> "Margins":
         "The same view, of just the `rows` that this mask marks."
@@ -82,7 +84,7 @@ class Standing:
     value: Array  # NaN where there is no view
     apart: Array  # From 0 to 1: how well the model tells the label's class from its rival
     n_classes: int  # 0 for tags
-    trained_on: bool = False
+    model: str = "held_out"  # One of `MODELS`
     unit: float = 1.0  # The margin that has a standing of 1
 
     @property
@@ -125,4 +127,6 @@ def standing_of(margins: Margins) -> Standing:
         n_classes = max(int(label.max()), int(rival.max()), 1) + 1
         value[rows], apart[rows] = _centred(value[rows], label, rival, n_classes)
     unit = typical_size(value, apart)
-    return Standing(value / np.float32(unit), apart, n_classes, margins.trained_on, unit)
+    return Standing(
+        value / np.float32(unit), apart, n_classes, MODELS[margins.trained_on * (1 + margins.by_heart)], unit
+    )

@@ -12,6 +12,7 @@ from audited import NAMES, audit, colours, counts, file_of, given, picture, poin
 from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders
 from fastai.vision.all import ImageDataLoaders, get_image_files
 from reviewed import COPIES, WRONG_FILES, messy_folder, numbers_table, of_pictures
+from torchvision.datasets import ImageFolder
 
 import fastai_dynsample as dyn
 
@@ -302,3 +303,88 @@ def test_other_data_is_refused():
             found.apply(data, **options)
     renamed = df.rename(columns={"label": "kind"})
     assert found.apply(renamed, label="kind").kind.equals(by_hand(df).label)
+
+
+def few_columns():
+    return pd.DataFrame({"shop": ["north", "south"] * 30, "label": ["a", "b"] * 30, "number": range(60)}).sort_values(
+        "shop"
+    )
+
+
+@pytest.mark.parametrize("make, inputs", [(numbered, None), (few_columns, ["shop"])])
+@pytest.mark.parametrize("gap", [5, 57])
+def test_an_index_with_gaps_that_is_reset(make, inputs, gap):
+    df = make().drop(gap)
+    (found := audit(df, inputs=inputs)).decide([20, 58], "drop")
+    assert set(df.number) - set(found.apply(df.reset_index(drop=True)).number) == {20, 58}
+
+
+def test_a_second_apply_leaves_the_copy_that_was_kept():
+    df = table().iloc[[*range(150), 149]].reset_index(drop=True)
+    (found := audit(df)).decide(149, "drop")
+    assert len(found.apply(found.apply(df).reset_index(drop=True))) == 150
+
+
+def test_only_the_audited_label_column_is_written():
+    df = table().assign(labels=lambda df: df.label)
+    (found := audit(df, label="labels", inputs=list("abcd"))).decide(7, "accept")
+    assert found.apply(df).loc[7, ["label", "labels"]].tolist() == ["cat", "bee"]
+
+
+@pytest.mark.parametrize("form", [float, str])
+@pytest.mark.parametrize("offset, scale", [(40.7, 1e-3), (0, 1e-8), (23456789, 100)])
+def test_a_small_correction_of_a_number_is_made_in_full(form, offset, scale):
+    df = table().assign(label=[form(offset + scale * value) for value in points()[:, 0].tolist()])
+    (found := audit(df, task="numbers")).decide(7, "accept", new := float(df.label[7]) + scale)
+    assert found.apply(df).label[7] == form(new)
+
+
+@pytest.mark.parametrize("name", ["seconds", 450.5, pd.Timestamp("2020")])
+def test_a_small_change_of_a_large_input_is_seen_under_any_name(name):
+    df = pd.DataFrame({name: 1_700_000_000 + 3600 * np.arange(150), "label": given(150), "x": 1.0})
+    (found := audit(df, inputs=[name])).decide([7, 8], "drop")
+    df.loc[7, name] += 1
+    assert len(found.apply(df)) == 149 and found.applied[7] == "changed"
+
+
+@pytest.mark.parametrize("cells, options, label, want", [
+    (given(150), {"task": "tags"}, ["ant"], "ant"),
+    ([[code] for code in CODES], {}, 0, [0]),
+    (pd.arrays.SparseArray(CODES), {}, 7, 7),
+    (pd.array(np.arange(150), "Int64") * 3, {"task": "numbers"}, 0.5, 0.5),
+])  # fmt: skip
+def test_other_forms_of_cells(cells, options, label, want):
+    df = table().assign(label=cells)
+    (found := audit(df, **options)).decide(7, "accept", label)
+    new = found.apply(df).label
+    assert new[7] == want and str(new.dtype) == str(df.label.dtype).replace("Int64", "Float64")
+
+
+def test_a_split_with_no_labels_can_get_one():
+    splits = {"train": table()[:100], "test": table()[100:].assign(label=np.nan)}
+    (found := audit(splits)).decide(102, "accept")
+    assert found.apply(splits)["test"].label.dropna().to_dict() == {102: "ant"}
+
+
+@pytest.mark.parametrize("kind", [lambda df: df, lambda df: datasets.Dataset.from_pandas(df.drop(columns="mixed"))])
+@pytest.mark.parametrize("options", [{"inputs": "text", "features": counts}, {"features": points()}])
+def test_odd_columns_that_are_no_inputs_stay(kind, options):
+    odd = {"ragged": [[["a", "b"], ["c"]]] * 150, "dicts": [{"a": 1}] * 150, "mixed": ["\ud800", *"a" * 148, {"a": 1}]}
+    df = pd.DataFrame(
+        {"text": texts(), "label": given(150)} | {name: pd.Series(cells, dtype=object) for name, cells in odd.items()}
+    )
+    (found := audit(data := kind(df), **options)).decide(7, "drop")
+    assert list(found.apply(data)["ragged"]) == odd["ragged"][1:]
+
+
+def test_classes_with_folders_inside_them():
+    for number, name in enumerate(given(90)):
+        (file := Path("data", name, str(2020 + number % 2), f"{number}.png")).parent.mkdir(parents=True, exist_ok=True)
+        picture(number).save(file)
+    (found := audit(ImageFolder("data"), features=colours)).decide("cat/2021/7.png", "accept")
+    assert set(found.apply("data").label) == set(NAMES) and (found.apply("data", to="new") / "bee/2021/7.png").exists()
+
+
+def test_a_test_set_does_not_become_validation():
+    shutil.copytree(messy_folder() / "valid", "data/test")
+    assert set(audit("data", features=colours).apply("data").split) == {"train", "valid"}

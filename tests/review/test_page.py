@@ -233,3 +233,33 @@ def test_an_audit_with_nothing_to_show(shown):
     assert "3 left out" in shown(found)("main").inner_text()
     found.save("audit.npz")
     assert str(table().a[7]).encode() not in Path("audit.npz").read_bytes() + Path("review.html").read_bytes()
+
+
+def test_a_decision_that_changes_after_a_download_is_the_one_that_counts(shown):
+    tab = shown(found := audit(table())).open("Wrong labels")
+    first, second, _ = map(int, tab.shown())
+    tab.press("d", "d")
+    assert read(found, tab) == {first: "drop", second: "drop"}
+    tab.press("u", "u", "k")
+    assert shown(found).open("Wrong labels").marks() == {str(first): "keep"}
+    assert read(found, tab) == {first: "keep"}
+
+
+def test_the_enlarged_view_goes_from_row_to_row(shown):
+    tab = shown(of_pictures()).open("Wrong labels")
+    keys = tab.shown()
+    tab.press("Enter", "d", "k", "ArrowRight")
+    assert tab("dialog[open] h2").inner_text() == keys[3]
+    tab.press("Escape", "d")
+    assert tab.marks() == {keys[0]: "drop", keys[1]: "keep", keys[3]: "drop"}
+
+
+def test_keep_all_leaves_a_new_label_and_a_filter_gives_the_keys_back(shown):
+    tab = shown(found := of_pictures()).open("Copies")
+    tab.press("l", *"Bee", "Tab", "Tab", "Enter")  # The new class, not the one that is spelled nearly alike
+    tab(".group .plain").click()
+    assert read(found, tab) == dict(zip(COPIES, ("Bee", "keep", "keep")))
+    tab.open("Outliers")("select[name=decision]").focus()
+    tab("select[name=decision]").select_option("undecided")
+    tab.press("d")
+    assert tab.marks() == {"train/ant/blank.png": "drop"}

@@ -9,8 +9,8 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
-from audited import audit, table
-from reviewed import COPIES, ODD, decided, of_numbers, of_odd_texts, of_pictures, of_tags
+from audited import audit, colours, table
+from reviewed import COPIES, ODD, decided, messy_folder, of_numbers, of_odd_texts, of_pictures, of_tags
 
 import fastai_dynsample as dyn
 
@@ -181,7 +181,11 @@ def test_typed_numbers_and_suggestions_keep_their_digits():
     changes = {7: {"new_label": "12,5"}, 38: {"new_label": 3}, 81: {"decision": "accept"}}
     found.read_decisions(as_csv(lines_of(found, changes), ";"))
     assert decided(found) == {7: 12.5, 38: 3, 81: own}
-    for typed, message in ("1,250", "thousands or decimals"), ("many", "must be a number"), ("inf", "must be a number"):
+    for typed, message in (
+        ("1,250", "thousands or decimals"),
+        ("many", "must be a number"),
+        ("(0.25)", "must be a number"),
+    ):
         with pytest.raises(ValueError, match=message):
             found.read_decisions(as_csv([["key", "decision", "new_label"], [7, "accept", typed]]))
 
@@ -234,3 +238,42 @@ def test_a_new_audit_or_a_stale_one_does_not_save_over_a_review():
         assert decided(dyn.Audit.load("audit.npz")) == {7: "yak", 38: "drop"}
     audit(table()).save("audit.npz", overwrite=True)
     assert decided(dyn.Audit.load("audit.npz")) == {}
+
+
+@pytest.mark.parametrize("file", ["audit.npz", "review.xlsx"])
+def test_a_later_audit_finds_rows_that_have_other_numbers_and_not_those_that_changed(file):
+    df = table().sort_values("label", ignore_index=True)
+    rows = (first := audit(df)).table.index[first.table.wrong_label]
+    first.decide(rows, "drop"), first.save("audit.npz"), first.to_excel("review.xlsx")
+    (later := audit(pd.concat([df[:3].assign(a=0.5), df], ignore_index=True))).read_decisions(file)
+    assert decided(later) == dict.fromkeys(rows + 3, "drop")
+    with pytest.raises(ValueError, match="other content now.*check=False"):
+        (scaled := audit(df.assign(a=2 * df.a))).read_decisions(file)
+    scaled.read_decisions(file, check=False)
+    assert decided(scaled) == decided(first)
+
+
+def test_a_copied_row_with_another_number_for_its_key_is_refused():
+    with pytest.raises(ValueError, match="its key is 101, but its id is that of 7"):
+        (found := audit(table())).read_decisions(as_workbook(lines_of(found, {7: {"key": 101, "decision": "drop"}})))
+
+
+def test_a_save_replaces_neither_a_newer_decision_nor_another_kind_of_file():
+    (first := audit(table())).decide(7, "keep")
+    first.save("audit.npz")
+    (second := dyn.Audit.load("audit.npz")).decide(7, "accept")
+    second.save("audit.npz")
+    for file in "audit.npz", as_csv([["key", "decision"], [7, "drop"]]):
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            first.save(file)
+
+
+@pytest.mark.parametrize("of_files", [False, True])
+def test_a_dropped_copy_is_not_found_in_the_one_that_was_kept(of_files):
+    data = messy_folder() if of_files else table().iloc[[*range(21), *range(20, 150)]].reset_index(drop=True)
+    options = {"features": colours} if of_files else {}
+    (first := audit(data, **options)).decide(COPIES[2] if of_files else 20, "drop")
+    first.save("audit.npz")
+    later = audit(first.apply(data, to="clean") if of_files else first.apply(data).reset_index(drop=True), **options)
+    later.read_decisions("audit.npz", skip_unknown=True)
+    assert decided(later) == {}

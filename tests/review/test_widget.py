@@ -93,3 +93,15 @@ def test_a_failed_save_is_shown_and_tried_again(opened):
     opened.context.clock.fast_forward(11_000)
     notebook.run()
     assert decided(dyn.Audit.load("folder/audit.npz")) == {7: "drop"} and notebook.status.startswith("Saved")
+
+
+def test_the_focus_stays_in_the_widget(opened):
+    notebook = Notebook(opened, audit(table()))
+    notebook.tab.page.evaluate("addEventListener('keydown', (event) => window.escaped = event.key)")
+    notebook.tab.press("d", "1")
+    notebook.tab(".tile").first.focus()
+    notebook.run()
+    notebook.tab.press("d")
+    notebook.tab(".undo").click()
+    notebook.tab.press("d")
+    assert notebook.tab.page.evaluate("window.escaped") is None

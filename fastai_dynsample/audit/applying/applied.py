@@ -108,5 +108,5 @@ def applied(record: Record, data: Any, to: Any, label: Any, path: Any, check: bo
         for part, kept, labels, own in edits
     ]
     unlabelled = sum(int(kept.sum()) for _, kept, _, _ in edits) - sum(map(len, results))
-    lines += [f"The table leaves out {unlabelled:,} files that have no label."] * bool(unlabelled)
+    lines += [f"The table leaves out {unlabelled:,} files that have no label, or are in a test set."] * bool(unlabelled)
     return results[0] if None in given else type(data)(dict(zip(given, results))), outcomes, "\n".join(lines)

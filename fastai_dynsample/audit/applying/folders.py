@@ -58,6 +58,12 @@ def _free_name(name: PurePosixPath, taken: set[str]) -> PurePosixPath:
     return name
 
 
+def _depth_of_class(key: str, known: set[str], first: int) -> int:
+    "Which part of a path names its class: its folder, or one above that, as under torchvision's `ImageFolder`."
+    parts = key.split("/")
+    return next((at for at in range(len(parts) - 2, first - 1, -1) if as_label(parts[at]) in known), len(parts) - 2)
+
+
 class Folder:
     "One folder of the user's. `split` is its name, if it is one of several."
 
@@ -68,8 +74,13 @@ class Folder:
         if check:
             marks = marks_of_files(files, map(file_digest, Running().bar(files, "Checking the files")))
         splits = objects([split] * part.n) if part.split is None else part.split
-        self.rows = Rows(objects(part.keys), splits, objects(map(as_label, part.labels)), marks)
-        self.folders = {str(as_label(name)): name for name in set(part.labels) - {None}}  # By their class
+        known, first = set(map(str, record.about.names)), int(part.split is not None)
+        self.depths = [_depth_of_class(key, known, first) for key in part.keys]
+        names = [
+            None if label is None else key.split("/")[at] for key, at, label in zip(part.keys, self.depths, part.labels)
+        ]
+        self.rows = Rows(objects(part.keys), splits, objects(map(as_label, names)), marks)
+        self.folders = {str(as_label(name)): name for name in set(names) - {None}}  # By their class
         if record.about.task != "classes" or self.folders.keys().isdisjoint(map(str, record.about.names)):
             self.rows = replace(self.rows, labels=None)  # They came from elsewhere, such as the files' names
 
@@ -92,6 +103,11 @@ class Folder:
         frame = pd.DataFrame({"file": rows.keys, "label": shown, "split": split})
         frame["is_valid"] = ~frame.split.map(is_training).astype(bool)
         wanted = kept & (frame.label.notna() | (not self.record.about.can_relabel))
+        validates = frame.split.map(lambda name: bool(re.search(r"(?<![a-z])(val|dev)", str(name).casefold()))).astype(
+            bool
+        )
+        if validates.any():  # A test set must not serve for validation
+            wanted &= validates | ~frame.is_valid
         return frame[wanted].reset_index(drop=True).infer_objects()
 
     def _moved(self, place: int, label: Any) -> PurePosixPath:
@@ -107,8 +123,9 @@ class Folder:
             raise ValueError(
                 f"The class {name!r} cannot be a folder of its own on every system. Rename it, or leave out `to`."
             )
-        is_in_class = len(key.parts) > 1 + (self.part.split is not None)
-        return PurePosixPath(key.parent.parent if is_in_class else key.parent, name, key.name)
+        if len(key.parts) <= 1 + (self.part.split is not None):  # It is in no class yet
+            return key.parent / name / key.name
+        return PurePosixPath(*key.parts[: self.depths[place]], name, *key.parts[self.depths[place] + 1 :])
 
     def copy(self, to: Path, kept: Array, labels: dict[int, Any]) -> None:
         "Files of other kinds are copied too."

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/audit/applying/label_columns.ipynb #4742eced
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fastai_dynsample.audit.applying.same_rows import SINGLE
+from fastai_dynsample.audit.reviewing.spelling import text_of
 from fastai_dynsample.audit.samples.cells import as_label, objects
 
 # %% ../../../nbs/audit/applying/label_columns.ipynb #17f0e1e5
@@ -33,27 +36,31 @@ def _in_form_of(old: Any, values: list[Any]) -> Any:
 
 
 def _number(old: Any, new: float) -> Any:
-    if isinstance(old, str):
-        return old if np.isclose(pd.to_numeric(old, errors="coerce"), new, 1e-6, 0) else f"{new:.7g}"
-    if isinstance(old, Real) and np.isclose(float(old), new, 1e-6, 0):  # A fit holds it with fewer digits
+    number = pd.to_numeric(old, errors="coerce") if isinstance(old, str) else old
+    if isinstance(number, Real) and np.isclose(float(number), new, SINGLE, 0):  # A fit holds it with fewer digits
         return old
-    return int(new) if isinstance(old, int | np.integer) and float(new).is_integer() else new
+    is_whole = isinstance(old, int | np.integer) and float(new).is_integer()
+    return text_of(new) if isinstance(old, str) else int(new) if is_whole else new
+
+
+def _fits(numbers: list[Any], dtype: Any) -> bool:
+    return not numbers or bool(np.iinfo(dtype).min <= min(numbers) and max(numbers) <= np.iinfo(dtype).max)
 
 
 def _as_before(values: Any, old: pd.Series) -> pd.Series:
     "`values` in the dtype of `old`, or in a wider one if they need it."
-    if isinstance(old.dtype, pd.CategoricalDtype):
-        old = old.cat.add_categories(pd.Index(list(values)).dropna().difference(old.cat.categories))
-        return pd.Series(values, old.index, old.dtype)
-    if old.dtype.kind in "iu":
-        numbers = pd.to_numeric(pd.Series(values, old.index))
-        narrow = pd.to_numeric(numbers.dropna(), downcast="unsigned" if old.dtype.kind == "u" else "integer").dtype
-        return (
-            pd.Series(values, old.index, old.dtype)
-            if narrow.kind == old.dtype.kind and narrow.itemsize <= old.dtype.itemsize
-            else numbers
-        )
-    return pd.Series(values, old.index, old.dtype)
+    dtype = old.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        dtype = old.cat.add_categories(pd.Index(list(values)).dropna().difference(old.cat.categories)).dtype
+    elif dtype.kind in "iuf":
+        known = [value for value in values if not pd.isna(value)]
+        if not all(isinstance(value, Real) for value in known):  # The column was blank
+            dtype = object
+        elif dtype.kind != "f" and any(value % 1 for value in known):
+            dtype = float if isinstance(dtype, np.dtype) else "Float64"
+        elif dtype.kind != "f" and not _fits(known, getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))):
+            dtype = np.int64 if isinstance(dtype, np.dtype) else "Int64"
+    return pd.Series(values, old.index, dtype)
 
 
 @dataclass(frozen=True)
@@ -100,36 +107,39 @@ class LabelColumns:
         ]
 
     def _tags(self, cell: Any, label: tuple[Any, ...]) -> Any:
-        is_text = isinstance(cell, str)
+        is_list = pd.api.types.is_list_like(cell)
         old = (
             list(cell)
-            if pd.api.types.is_list_like(cell)
-            else cell.split(self.delimiter)
-            if is_text and self.delimiter
+            if is_list
             else []
+            if pd.isna(cell)
+            else str(cell).split(self.delimiter)
+            if self.delimiter
+            else [cell]
         )
-        like = next(iter(old), None)
-        wanted = {str(stored := self._stored(tag, like, {})): stored for tag in label}
+        wanted = {str(stored := self._stored(tag, next(iter(old), None), {})): stored for tag in label}
         kept = [tag for tag in old if wanted.pop(str(as_label(tag)), None) is not None]  # In the user's order
         tags = [*kept, *wanted.values()]
-        return (
-            join_tags(tags, self.delimiter)
-            if self.delimiter and not pd.api.types.is_list_like(cell)
-            else _in_form_of(cell, tags)
-        )
+        if is_list or not (old or self.delimiter):
+            return _in_form_of(cell, tags)
+        if not self.delimiter and len(tags) != 1:
+            raise ValueError(
+                f"The column {self.names[0]!r} has one tag in each cell, so it cannot take {label}. Audit it with "
+                "`label_delim=`."
+            )
+        return join_tags(tags, self.delimiter) if self.delimiter else tags[0]
 
     def _cells(self, old: list[Any], label: Any, usual: Mapping[str, Any]) -> list[Any]:
-        (first, *others), is_vector = old, self.task == "numbers" or bool(self.vocab)
-        if is_vector and not others and pd.api.types.is_list_like(first):
-            values = self._vector(np.ravel(first).tolist(), label)
-            return [_in_form_of(first, np.array(values, np.result_type(np.asarray(first), *values)).tolist())]
-        if is_vector:
+        first, is_list = old[0], len(old) == 1 and pd.api.types.is_list_like(old[0])
+        if self.task != "numbers" and not self.vocab:
+            if self.task == "tags":
+                return [self._tags(first, label)]
+            stored = self._stored(label, next(iter(usual.values()), None), usual)
+            return [_in_form_of(first, [stored]) if is_list else stored]
+        if not is_list:
             return self._vector(old, label)
-        return [
-            self._tags(first, label)
-            if self.task == "tags"
-            else self._stored(label, next(iter(usual.values()), None), usual)
-        ]
+        values = self._vector(np.ravel(first).tolist(), label)
+        return [_in_form_of(first, np.array(values, np.result_type(np.asarray(first), *values)).tolist())]
 
     def written(self, frame: pd.DataFrame, places: Any, labels: Any) -> dict[Any, pd.Series]:
         "The label columns of `frame`, in which the rows at `places` have these `labels`."
@@ -138,8 +148,8 @@ class LabelColumns:
             raise ValueError(f"The table has no column {absent[0]!r}, which is where the labels are.")
         columns, usual = [objects(frame[name].tolist()) for name in self.names], {}
         if self.task == "classes" and not self.vocab and self.codes is None:  # The commonest spelling comes last
-            cells = frame[self.names[0]].value_counts(ascending=True).index.tolist()
-            usual = {str(as_label(cell)): cell for cell in cells if as_label(cell) is not None}
+            counts = Counter(cell[0] if pd.api.types.is_list_like(cell) else cell for cell in columns[0])
+            usual = {str(as_label(cell)): cell for cell, _ in counts.most_common()[::-1] if as_label(cell) is not None}
         for place, label in zip(places, labels):
             for column, cell in zip(columns, self._cells([column[place] for column in columns], label, usual)):
                 column[place] = cell

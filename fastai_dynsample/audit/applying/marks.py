@@ -18,9 +18,10 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from fastai_dynsample.audit.record import Column, Origin
-from fastai_dynsample.audit.samples.cells import as_label, plain
+from fastai_dynsample.audit.samples.cells import as_label, objects, plain
 from fastai_dynsample.audit.samples.columns import Columns, kind_of
-from fastai_dynsample.audit.samples.contents import digest_of
+from fastai_dynsample.audit.samples.contents import Contents, digest_of
+from fastai_dynsample.audit.samples.pictures import is_picture
 from fastai_dynsample.audit.samples.samples import Samples, Source
 from fastai_dynsample.core.checks import Array, as_array
 
@@ -43,21 +44,40 @@ def _text_digest(text: str) -> int:
     return digest_of(text.encode(errors="backslashreplace"))
 
 
-def _steps(digests: Iterable[int], place: int = 0) -> Array:
+def _steps(digests: Any, place: int = 0) -> Array:
     "Three numbers from -1 to 1 for each. They depend on the column's `place`, so swapped cells give another sum."
-    bits = np.fromiter(digests, np.int64).view(np.uint64) * np.uint64(2 * place + 1)
+    bits = np.asarray(digests if isinstance(digests, np.ndarray) else list(digests), np.int64).view(
+        np.uint64
+    ) * np.uint64(2 * place + 1)
     return np.asarray((bits[:, None] >> np.array([0, 21, 42], np.uint64) & np.uint64(2**21 - 1)) / 2**20 - 1)
 
 
+def _cell_text(cell: Any) -> str:
+    try:
+        return str(as_label(cell))
+    except ValueError:  # It holds a dict
+        return str(cell)
+
+
 def _content_digest(cell: Any) -> int:
-    if isinstance(cell, Mapping):
-        return digest_of(cell["bytes"]) if cell.get("bytes") else file_digest(cell.get("path"))
-    values = as_array(np.asarray(cell) if isinstance(cell, Image.Image) else cell)
-    return (
-        digest_of(values.astype(np.float32).tobytes())
-        if values.dtype.kind in "biuf"
-        else _text_digest(str(values.tolist()))
-    )
+    if isinstance(cell, Mapping) and is_picture(cell):
+        return digest_of(cell["bytes"]) if cell["bytes"] else file_digest(cell["path"])
+    try:
+        return digest_of(
+            as_array(np.asarray(cell) if isinstance(cell, Image.Image) else cell).astype(np.float32).tobytes()
+        )
+    except (TypeError, ValueError):  # It is no array of numbers
+        return _text_digest(_cell_text(cell))
+
+
+def _number_digests(numbers: Array) -> Array:
+    "A large whole number, such as a time in seconds, keeps all its digits."
+    with np.errstate(over="ignore", invalid="ignore"):
+        kept = np.where(numbers % 1 == 0, numbers, numbers.astype(np.float32)) + 0.0
+    bits = np.where(np.isnan(kept), np.inf, kept).view(np.uint64)
+    for _ in range(3):  # Stir them
+        bits = (bits ^ bits >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    return np.asarray(bits.view(np.int64))
 
 
 def _ending(cell: Any, parts: int) -> str:
@@ -71,18 +91,29 @@ def _steps_of(columns: Columns, place: int, column: Column) -> Array:
     cells = columns.whole([name]).iloc[:, 0]
     if how == "number":
         numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+        if not size:
+            return _TEXT_STEP * _steps(_number_digests(numbers), place)
         lengths = np.where(np.isfinite(numbers), np.arcsinh(numbers / size), _TEXT_STEP)
         return np.asarray(lengths[:, None] * _steps([_text_digest(str(place))]))
     if how == "date":
         cells = pd.to_datetime(cells, errors="coerce", utc=True, format="mixed")
-    texts = cells.astype(object).map(lambda cell: _ending(cell, int(size)) if how == "file" else str(as_label(cell)))
-    codes, distinct = pd.factorize(texts)
+    codes, distinct = pd.factorize(
+        objects(_ending(cell, int(size)) if how == "file" else _cell_text(cell) for cell in cells)
+    )
     return np.asarray(_TEXT_STEP * _steps(map(_text_digest, distinct), place)[codes])
+
+
+def by_plain_name(columns: Columns) -> dict[Any, Any]:
+    "The name of each column, by the form in which an audit stores it."
+    return {plain(name): name for name in columns.names}
 
 
 def marks_in(columns: Columns, compared: Sequence[Column]) -> Array:
     "Three numbers for each row."
-    return np.asarray(sum((_steps_of(columns, *each) for each in enumerate(compared)), np.zeros((columns.n, 3))))
+    names, marks = by_plain_name(columns), np.zeros((columns.n, 3))
+    for place, (name, how, size) in enumerate(compared):
+        marks += _steps_of(columns, place, (names[name], how, size))
+    return marks
 
 
 def marks_of_files(files: Sequence[Any], digests: Iterable[int]) -> Array:
@@ -99,7 +130,7 @@ def same_marks(then: Array, now: Array) -> tuple[Array, Array]:
 def _compared(sources: Sequence[Source], name: Any, is_input: bool) -> Column | None:
     "How to compare a column. None if that cannot be done, or costs too much for what is no input."
     columns = sources[0].columns
-    if type(name) not in (str, int, tuple) or any(name not in source.columns.names for source in sources):
+    if any(name not in source.columns.names for source in sources[1:]):
         return None
     kind = kind_of(columns, name)
     is_path = kind == "images" and any(
@@ -113,12 +144,9 @@ def _compared(sources: Sequence[Source], name: Any, is_input: bool) -> Column | 
     if is_path:  # As few of their last parts as tell the files apart, so that their folder may move
         counts = [cells.map(lambda cell, parts=parts: _ending(cell, parts)).nunique() for parts in range(1, 9)]
         return name, "file", 1 + counts.index(counts[-1])
-    if cells.dtype.kind in "iuf":
-        numbers = cells.to_numpy(float, na_value=np.nan)
-        numbers = numbers[np.isfinite(numbers)]
-        return name, "number", float(len(numbers) and numbers.std()) or 1
-    if cells.dtype.kind == "O" and any(isinstance(cell, Mapping) for cell in cells.dropna().iloc[:1]):
-        return None
+    if cells.dtype.kind in "iuf":  # A size that is a power of two stays the same when some rows are added
+        spread = cells.astype(float).replace([np.inf, -np.inf], np.nan).std() if sources[0].is_processed else None
+        return name, "number", 0 if spread is None else float(2.0 ** np.frexp(np.nan_to_num(spread) or 1)[1])
     return name, "date" if cells.dtype.kind == "M" else "text", 0
 
 
@@ -136,11 +164,17 @@ def _folder_of(samples: Samples, inputs: Sequence[Column]) -> str | None:
     )
 
 
-def marked(samples: Samples, digests: pd.Series) -> tuple[Origin, Array]:
+def _stored(columns: Sequence[Column]) -> list[Column]:
+    return [(plain(name), how, size) for name, how, size in columns]
+
+
+def marked(samples: Samples, digests: pd.Series, contents: Contents) -> tuple[Origin, Array]:
     "Where the `samples` came from, and their marks. `digests` are those of the files that have been read, by key."
     sources, files = samples.sources, samples.shown and samples.shown.files
+    # With nothing that `apply` could read again, the marks still tell a later audit which rows are the same
+    of_contents = _TEXT_STEP * _steps(contents.digests * (contents.features is not None or contents.inputs is not None))
     if not sources and not files:
-        return Origin(), np.zeros((len(samples), 6))
+        return Origin(), np.pad(of_contents, ((0, 0), (0, 3)))
     if not sources and files:
         known = dict(digests.items())
         each = (known.get(key) or file_digest(file) for key, file in zip(samples.keys, files))
@@ -150,7 +184,9 @@ def marked(samples: Samples, digests: pd.Series) -> tuple[Origin, Array]:
     rest = [name for name in first.columns.names if name not in taken][:_MOST_OTHERS]
     inputs = list(filter(None, (_compared(sources, name, True) for name in first.inputs if name != "is_valid")))
     others = list(filter(None, (_compared(sources, name, False) for name in rest)))
+    inputs, others, folder = _stored(inputs), _stored(others), _folder_of(samples, inputs)
     parts = [np.hstack([marks_in(source.columns, each) for each in (inputs, others)]) for source in sources]
     marks = np.concatenate([part if source.rows is None else part[source.rows] for source, part in zip(sources, parts)])
+    marks[:, :3] = marks[:, :3] if inputs else of_contents
     label, split = (list(map(plain, names)) for names in (first.label, first.split))
-    return Origin("table", label, split, first.delimiter, inputs, others, _folder_of(samples, inputs)), marks
+    return Origin("table", label, split, first.delimiter, inputs, others, folder), marks

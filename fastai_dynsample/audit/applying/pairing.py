@@ -13,13 +13,14 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.audit.applying.marks import same_marks
-from fastai_dynsample.audit.applying.same_rows import are_row_numbers, current_labels, is_same_label
+from fastai_dynsample.audit.applying.same_rows import ROUNDING, SINGLE, are_row_numbers, current_labels, is_same_label
 from fastai_dynsample.audit.record import Record
 from fastai_dynsample.audit.samples.cells import objects
 from fastai_dynsample.core.checks import Array, some
 from fastai_dynsample.judging.margins import spaced
 
 # %% ../../../nbs/audit/applying/pairing.ipynb #979ade5d
+_ALL = ["input", "label", "others", "split"]
 _FEW_MOVED = 2  # So many rows may have another's content by chance
 
 
@@ -69,26 +70,40 @@ class Pairing:
         self.record, self.rows, (self.then, self.now) = record, rows, _described(record, rows)
         self.place = np.full(len(record.table), -1)  # Of each audited row, in the data
         self.by_number = not record.about.key and are_row_numbers(record.table.index)
-        self.keys_hold = not self._is_renumbered()
+        by_content = rows.marks is not None and not record.about.key
+        may_be_renumbered = by_content and bool(self.then.name.str.isdigit().all())
+        if may_be_renumbered:
+            self._pair(["input", "others"], only_single=True)
+        self.keys_hold = not (may_be_renumbered and self._is_renumbered())
         if self.keys_hold:
+            if may_be_renumbered and set(self.now.name) == set(map(str, range(self.now.name.nunique()))):
+                self._pair(_ALL, among=self._fewer_than_before())
             self._pair(["input", "name", "split"])
             self._pair(["input", "name"], only_single=True)
-        if rows.marks is not None and not record.about.key:
-            self._pair(["input", "label", "others", "split"])
+        if by_content:
+            self._pair(_ALL)
             self._pair(["input", "label", "others"])
             self._pair(["input"], only_single=True)
         self._check()
 
     def _is_renumbered(self) -> bool:
-        if not self.by_number or self.rows.marks is None:
-            return False
-        known = pd.MultiIndex.from_frame(self.now.loc[self.now.input >= 0, ["input", "name"]])
-        moved = ~known.isin(pd.MultiIndex.from_frame(self.then[["input", "name"]]))
-        return bool(np.count_nonzero(moved & known.get_level_values("name").isin(self.then.name)) > _FEW_MOVED)
+        "Do several numbers now stand beside the content of other rows?"
+        paired = np.flatnonzero(self.place >= 0)
+        n_moved = np.sum(self.then.name[paired].to_numpy() != self.now.name[self.place[paired]].to_numpy())
+        left = self.now.drop(self.place[paired]).query("input >= 0")
+        is_own = pd.MultiIndex.from_frame(left[["input", "name"]]).isin(
+            pd.MultiIndex.from_frame(self.then[["input", "name"]])
+        )
+        return bool(n_moved + np.sum(~is_own & left.name.isin(self.then.name).to_numpy()) > _FEW_MOVED)
 
-    def _pair(self, columns: list[str], only_single: bool = False) -> None:
+    def _fewer_than_before(self) -> pd.Series:
+        "A mask of the audit's rows of whose like some are gone. The others may have taken their numbers."
+        both = pd.concat([self.then.assign(count=1), self.now.assign(count=-1)])
+        return (both.groupby(_ALL)["count"].transform("sum") > 0).iloc[: len(self.then)]
+
+    def _pair(self, columns: list[str], only_single: bool = False, among: Any = True) -> None:
         "The rows that are left, in their order, with those that agree in these `columns`."
-        left = self.then[self.place[self.then.index] < 0], self.now.drop(self.place[self.place >= 0])
+        left = self.then[(self.place[self.then.index] < 0) & among], self.now.drop(self.place[self.place >= 0])
         sides = [side[columns].drop_duplicates(keep=False) if only_single else side[columns] for side in left]
         then, now = (side.assign(turn=side.groupby(columns).cumcount()).reset_index() for side in sides)
         pairs = then.merge(now, on=[*columns, "turn"])
@@ -117,10 +132,9 @@ class Pairing:
                 f"place of {some(table.label.iloc[undecided].tolist(), 3)}. Name their column with `label=`."
             )
 
-    def _has(self, row: int, label: Any) -> bool:
-        return self.rows.labels is not None and is_same_label(
-            self.rows.labels[self.place[row]], label, self.record.about.task
-        )
+    def _has(self, row: int, label: Any, tolerance: float = ROUNDING) -> bool:
+        labels, task = self.rows.labels, self.record.about.task
+        return labels is not None and is_same_label(labels[self.place[row]], label, task, tolerance)
 
     def outcomes(self) -> pd.Series:
         "What is to become of each row that was dropped or accepted, by its place in the audit."
@@ -132,7 +146,7 @@ class Pairing:
         def outcome(row: int, decision: str, label: Any, suggested: Any) -> str:
             if self.place[row] < 0:
                 return "changed" if self.then.name[row] in names else "not found"
-            if decision == "accept" and self._has(row, suggested):
+            if decision == "accept" and self._has(row, suggested, SINGLE):
                 return "already so"
             if self.rows.labels is not None and not self._has(row, label):
                 return "changed"

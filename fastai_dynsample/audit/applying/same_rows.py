@@ -17,6 +17,7 @@ from fastai_dynsample.judging.margins import spaced
 
 # %% ../../../nbs/audit/applying/same_rows.ipynb #b6cb2cc0
 _MOST_CHANGED = 0.1  # Of the labels that nobody doubted, where the keys are names
+ROUNDING, SINGLE = 1e-4, 2e-7  # The share of a number that a fit, or single precision, may have lost
 AGAIN = "If the rows were shuffled, removed or numbered anew, audit them again, or name them with `key=`."
 
 
@@ -35,11 +36,11 @@ def names_of_codes(labels: Array, names: list[Any]) -> dict[Any, Any]:
     return dict(enumerate(names)) if are_codes else {}
 
 
-def is_same_label(now: Any, then: Any, task: str | None) -> bool:
+def is_same_label(now: Any, then: Any, task: str | None, tolerance: float = ROUNDING) -> bool:
     if as_label(now) is None or as_label(then) is None:
         return as_label(now) is as_label(then)
     if task == "numbers":
-        return np.shape(now) == np.shape(then) and bool(np.allclose(now, then, 1e-4, 1e-6))
+        return np.shape(now) == np.shape(then) and bool(np.allclose(now, then, tolerance, 1e-6 * (tolerance > SINGLE)))
     if task == "tags":
         return isinstance(now, tuple) and set(map(str, now)) == set(map(str, then))
     return str(now) == str(as_label(then))

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.audit.applying.label_columns import LabelColumns
-from fastai_dynsample.audit.applying.marks import file_digest, marks_in
+from fastai_dynsample.audit.applying.marks import by_plain_name, file_digest, marks_in
 from fastai_dynsample.audit.applying.pairing import Rows
 from fastai_dynsample.audit.applying.same_rows import names_of_codes
 from fastai_dynsample.audit.record import Record
@@ -38,19 +38,21 @@ class Table:
             record.origin.folder if path is None else Path(path).expanduser(),
         )
         self.columns = (FrameColumns if isinstance(data, pd.DataFrame) else ArrowColumns)(data)
-        self.label = self._label_columns(label)
+        self.names = by_plain_name(self.columns)
+        self.label = [self.names[plain(name)] for name in self._label_columns(label)]
         self.writer: LabelColumns | None = None
         keys = self._keys()
         self.rows = Rows(keys, self._split(split, keys), self._labels(keys), self._marks() if check else None)
 
     def _lacks(self, names: Any) -> list[Any]:
-        return [name for name in names if name not in self.columns.names]
+        return [name for name in names if plain(name) not in self.names]
 
     def _label_columns(self, given: Any) -> list[Any]:
         if given is None:
-            names = list(self.record.origin.label) or [usual_label(self.columns)]
-            names = [usual_label(self.columns)] if len(names) == 1 and names[0] in LABEL_KEYS else names
-            return [] if self._lacks(names) else names
+            names, usual = list(self.record.origin.label), usual_label(self.columns)
+            if names and not self._lacks(names):
+                return names
+            return [usual] if usual is not None and set(names) <= set(LABEL_KEYS) else []
         names = given if isinstance(given, list) else [given]
         if self._lacks(names):
             raise ValueError(

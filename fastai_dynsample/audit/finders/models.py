@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/audit/finders/models.ipynb #9afc53b4
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -114,9 +114,14 @@ def view_of_stats(measured: Measured, labels: Labels) -> View | None:
     if labels.task == "classes":
         codes = _codes_in(labels, stats, int(max(stats.label.max(), stats.rival.max())) + 1)
         label, rival = (measured.placed(codes[each], n, -1) for each in (stats.label, stats.rival))
-        margin = measured.placed(class_margins(stats).margin, n, np.nan)
+        margin = measured.placed((own := class_margins(stats)).margin, n, np.nan)
         margin[(label != labels.codes) | (rival < 0)] = np.nan
-        return View(source, Margins(margin, labels.codes, rival, trained_on), rival, trained_on=trained_on)
+        return View(
+            source,
+            replace(own, margin=margin, label=labels.codes, rival=rival, trained_on=trained_on),
+            rival,
+            trained_on=trained_on,
+        )
     part, given = (measured.placed(store.read(name), n, blank) for name, blank in (("part", -1), ("given", np.nan)))
     if labels.task == "tags":
         codes = _codes_in(labels, stats, int(part.max()) + 1)

@@ -14,8 +14,9 @@ from typing import Any
 
 from fastai_dynsample.audit.applying.same_rows import is_same_label
 from fastai_dynsample.audit.record import DECISIONS, Record
+from fastai_dynsample.audit.reviewing.ids import Ids, is_id, is_id_of
 from fastai_dynsample.audit.reviewing.sheets import Entry, entries_in
-from fastai_dynsample.audit.reviewing.spelling import Names, Spelling, id_of, is_fragile, label_text, new_names, text_of
+from fastai_dynsample.audit.reviewing.spelling import Names, Spelling, alike, is_fragile, label_text, new_names, text_of
 from fastai_dynsample.core.checks import some
 
 # %% ../../../nbs/audit/reviewing/entries.ipynb #ef42e88f
@@ -24,28 +25,32 @@ Decision = tuple[str | None, Any]  # With the label that is accepted, if that is
 
 
 class Reader:
-    "`keys` are those that an entry may name, by id."
+    "`ids` are those of the rows that an entry may name."
 
-    def __init__(self, record: Record, keys: dict[str, Any] | None = None) -> None:
-        self.record, self.keys = record, keys or {id_of(key): key for key in record.table.index.tolist()}
+    def __init__(self, record: Record, ids: Ids | None = None) -> None:
+        self.record, self.ids = record, ids or Ids(record, record.table.index.tolist())
         self.spelling = Spelling(record.about.task or "classes", record.about.names)
         self.unknown: list[Entry] = []  # Those about a row that the audit lacks
         self.unfinished: list[Entry] = []  # Those with another label, but no decision
 
     @cached_property
     def _names(self) -> Names:
-        return Names(self.keys.values())
+        return Names(self.ids.keys.values())
 
     def _key(self, entry: Entry) -> Any:
         "None if the audit has no such row."
         if entry["id"] is None and entry["key"] is None:
             raise ValueError("it has a decision, but no key")
-        key = self.keys.get(str(entry["id"]).strip())
-        if key is None:  # A table of the user's own may have an `id` too
-            return None if entry["key"] is None else self._names.find(entry["key"], entry.is_exact("key"))
-        text = text_of(entry["key"])
-        if text != text_of(key) and not is_fragile(text_of(key)) and text in self._names.by_text:
-            raise ValueError(f"its key is {text!r}, but its id is that of {key!r}. Were only some columns sorted?")
+        cell, row_id = entry["key"], text_of(entry["id"]).strip()
+        if not is_id(row_id):
+            return None if cell is None else self._names.find(cell, entry.is_exact("key"))
+        key = self.ids.find(row_id)
+        if (
+            key is not None
+            and text_of(cell) in self._names.by_text
+            and not (is_id_of(row_id, cell) or alike(key, cell, 0))
+        ):
+            raise ValueError(f"its key is {cell!r}, but its id is that of {key!r}. Were only some columns sorted?")
         return key
 
     def _shows(self, entry: Entry, column: str, label: Any) -> bool:
@@ -94,7 +99,7 @@ class Reader:
         for entry in entries:
             word = text_of(entry["decision"]).strip().casefold() or "accept" * (entry["new_label"] is not None)
             try:
-                key = self._key(entry) if word else self.keys.get(str(entry["id"]))
+                key = self._key(entry) if word else self.ids.keys.get(str(entry["id"]))
                 if key is None:
                     self.unknown += [entry] * bool(word)
                     continue
@@ -116,8 +121,10 @@ class Reader:
         if self.unknown and not skip_unknown:
             first = self.unknown[0]
             raise ValueError(
-                f"{first.where}: the audit has no row {first['key'] or first['id']!r}. Nothing was read. To pass over "
-                f"all {len(self.unknown):,} such rows, add `skip_unknown=True`."
+                f"{first.where}: the audit has no row {first['key'] or first['id']!r}, or it has other content now. "
+                f"Nothing was read. To pass over all {len(self.unknown):,} such rows, add `skip_unknown=True`. To go "
+                "by "
+                "their keys alone, add `check=False`."
             )
         self.record.decide(list(found), [word for word, _ in found.values()], [label for _, label in found.values()])
         return found
@@ -127,10 +134,11 @@ def _named(entries: Sequence[Entry]) -> str:
     return some([entry["key"] or entry["id"] for entry in entries], 10)
 
 
-def read_decisions(record: Record, file: Path, encoding: str | None, skip_unknown: bool) -> str:
+def read_decisions(record: Record, file: Path, encoding: str | None, skip_unknown: bool, check: bool) -> str:
     "Gives a report."
     record.check()
-    reader, before = Reader(record), record.table[["decision", "suggested"]].copy()
+    reader = Reader(record, Ids(record, record.table.index.tolist(), check))
+    before = record.table[["decision", "suggested"]].copy()
     found = reader.decide(entries_in(file, encoding), skip_unknown)
     counts = Counter(word or "undecided" for word, _ in found.values())
     each = ", ".join(f"{counts[word]:,} {word}" for word in CHOICES if word in counts)

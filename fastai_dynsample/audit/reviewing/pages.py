@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fastai_dynsample.audit.record import Record
+from fastai_dynsample.audit.reviewing.ids import Ids
 from fastai_dynsample.audit.reviewing.lists import FLAGS, flagged, lists_of
 from fastai_dynsample.audit.reviewing.previews import Previews
-from fastai_dynsample.audit.reviewing.spelling import id_of, parts_of, text_of
+from fastai_dynsample.audit.reviewing.spelling import parts_of, text_of
 from fastai_dynsample.audit.samples.cells import as_keys
 from fastai_dynsample.audit.storing import as_tuples
 
@@ -52,10 +52,11 @@ def _counts(record: Record) -> list[list[list[Any]]]:
 
 def _identity(record: Record) -> str:
     "The same for each audit of the same data, and for no other. The browser keeps decisions under it."
-    table = record.table
-    rows = pd.DataFrame({"key": list(map(str, table.index)), "label": list(map(str, table.label))}, dtype=object)
-    rows = rows.map(ascii).assign(mark=record.marks.reindex(table.index).to_numpy()[:, 0].round(3))
-    return f"{int(pd.util.hash_pandas_object(rows, index=False).to_numpy().sum()):x}"
+    table = record.table.sort_index(key=lambda keys: keys.map(ascii))
+    marks = np.round(record.marks.reindex(table.index).to_numpy()[:, :3] * 1000).astype("<i8")
+    return hashlib.sha256(ascii((table.index.tolist(), table.label.tolist())).encode() + marks.tobytes()).hexdigest()[
+        :16
+    ]
 
 
 class Page:
@@ -72,7 +73,8 @@ class Page:
         self.places = [
             row for row in listed | dict.fromkeys(table.index.get_indexer(as_keys(near)).tolist()) if row >= 0
         ]
-        self.keys = {id_of(keys[row]): keys[row] for row in self.places}  # By id
+        self.ids = Ids(record, [keys[row] for row in self.places])
+        self.keys = self.ids.keys
 
     def _rows(self) -> list[dict[str, Any]]:
         table, number = self.record.table.iloc[self.places], {key: at for at, key in enumerate(self.keys.values())}

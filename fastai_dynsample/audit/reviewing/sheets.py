@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastai_dynsample.audit.reviewing.spelling import id_of, parts_of, text_of
+from fastai_dynsample.audit.reviewing.ids import ids_of
+from fastai_dynsample.audit.reviewing.spelling import parts_of, text_of
 from fastai_dynsample.audit.running import optional
 from fastai_dynsample.audit.storing import load_record
 from fastai_dynsample.engine.files import check_format, reading
@@ -94,14 +95,15 @@ def _of_download(text: str, name: str) -> list[Entry]:
 
 
 def _of_audit(file: Path) -> list[Entry]:
+    rows = (record := load_record(file)).table.dropna(subset="decision")
     return [
         Entry(
             f"The row {row.Index!r} of {file.name}",
-            {"id": id_of(row.Index), "key": text_of(row.Index), "label": parts_of(row.label), "decision": row.decision}
+            {"id": row_id, "key": text_of(row.Index), "label": parts_of(row.label), "decision": row.decision}
             | {"new_label": parts_of(row.suggested) if row.decision == "accept" else None},
             True,
         )
-        for row in load_record(file).table.dropna(subset="decision").itertuples()
+        for row, row_id in zip(rows.itertuples(), ids_of(record, rows.index.tolist()))
     ]
 
 

@@ -7,8 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/audit/reviewing/spelling.ipynb #937b8103
 import ast
-import hashlib
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -36,11 +34,6 @@ def text_of(value: Any) -> str:
     value = plain(value)
     text = "" if value is None else ", ".join(map(text_of, value)) if isinstance(value, tuple) else str(value)
     return _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def id_of(key: Any) -> str:
-    "A name for a row that no spreadsheet changes."
-    return "k" + hashlib.blake2b(json.dumps(plain(key)).encode(), digest_size=8).hexdigest()
 
 
 def parts_of(label: Any) -> list[str] | None:
@@ -130,8 +123,10 @@ class Spelling:
     def __init__(self, task: str, names: Sequence[Any]) -> None:
         self.task, self.names, self.known = task, list(names), Names(names)
 
-    def _name(self, cell: Any, is_exact: bool) -> Any:
-        found, text = self.known.find(cell, is_exact), as_label(text_of(cell))
+    def _name(self, cell: Any, is_exact: bool, was_picked: bool = False) -> Any:
+        "One that `was_picked` from a list is not taken for another that is spelled nearly alike."
+        found = self.known.by_text.get(text_of(cell)) if was_picked else self.known.find(cell, is_exact)
+        text = as_label(text_of(cell))
         if found is not None:
             return found
         are_numbers = all(isinstance(name, int | float) for name in self.names)
@@ -158,8 +153,8 @@ class Spelling:
     def _numbers(self, cell: Any) -> tuple[float, ...]:
         parts = cell
         if not isinstance(cell, list):
-            text = text_of(cell).strip("()[] ")
-            parts = [text] if len(self.names) == 1 else re.split(r"\s*;\s*" if ";" in text else r"\s*,\s*|\s+", text)
+            text = text_of(cell).strip("()[] ")  # Around one number, brackets may mean a minus
+            parts = [cell] if len(self.names) == 1 else re.split(r"\s*;\s*" if ";" in text else r"\s*,\s*|\s+", text)
         numbers = [number for number in map(number_in, parts) if number is not None]
         if not len(numbers) == len(parts) == len(self.names):
             raise ValueError(f"{cell!r} must be {'a number' if len(self.names) == 1 else f'{len(self.names)} numbers'}")
@@ -172,12 +167,13 @@ class Spelling:
     def read(self, cell: Any, is_exact: bool) -> Any:
         "`cell` is not blank. It may be a list of parts. An error is a sentence with no full stop."
         cell = list(cell) if pd.api.types.is_list_like(cell) else cell
+        was_picked = is_exact and isinstance(cell, list)
         if self.task == "numbers":
             numbers = self._numbers(cell)
             return numbers if len(numbers) > 1 else numbers[0]
         if self.task == "tags":
             tags = cell if isinstance(cell, list) else self._tags(cell.strip()) if isinstance(cell, str) else [cell]
-            return tuple(dict.fromkeys(self._name(tag, is_exact or len(tags) > 1) for tag in tags))
+            return tuple(dict.fromkeys(self._name(tag, is_exact or len(tags) > 1, was_picked) for tag in tags))
         if isinstance(cell, list) and len(cell) != 1:
             raise ValueError(f"{cell!r} must be one class")
-        return self._name(cell[0] if isinstance(cell, list) else cell, is_exact)
+        return self._name(cell[0] if isinstance(cell, list) else cell, is_exact, was_picked)

@@ -25,7 +25,7 @@ def _take(page: Page, changes: dict[str, Any]) -> None:
         Entry("The page", {"id": row_id, "decision": value["decision"], "new_label": value.get("label")}, True)
         for row_id, value in cells.items()
     ]
-    Reader(record, page.keys).decide(entries)
+    Reader(record, page.ids if changes.keys() <= page.keys.keys() else None).decide(entries, skip_unknown=True)
     if record.file is not None:
         save_record(record, record.file)
 

@@ -17,14 +17,15 @@ import numpy as np
 
 from fastai_dynsample.audit.record import Record
 from fastai_dynsample.audit.reviewing.entries import CHOICES, has_unread_decisions
+from fastai_dynsample.audit.reviewing.ids import ids_of
 from fastai_dynsample.audit.reviewing.lists import FLAGS, flagged, lists_of
 from fastai_dynsample.audit.reviewing.previews import Previews
 from fastai_dynsample.audit.reviewing.sheets import READ, column_name
-from fastai_dynsample.audit.reviewing.spelling import id_of, label_text, text_of
+from fastai_dynsample.audit.reviewing.spelling import label_text, text_of
 from fastai_dynsample.audit.running import optional
 
 # %% ../../../nbs/audit/reviewing/workbook.ipynb #4bbc2509
-_WIDTHS = {"key": 30, "file": 22, "picture": 17, "text": 70, "finding": 24, "id": 20}  # In characters
+_WIDTHS = {"key": 30, "file": 22, "picture": 17, "text": 70, "finding": 24, "id": 38}  # In characters
 _SIDE, _PIXEL = 110, 9525  # Of a picture, in pixels; and a pixel in the file's unit
 _MOST_ROWS, _MOST_CHARACTERS = 1_048_575, 32_000  # Excel's limits
 
@@ -61,8 +62,8 @@ def _lines(record: Record, previews: Previews) -> list[dict[str, Any]]:
         line |= {"split": text_of(row.split), "label": label_text(row.label), "suggested": label_text(own)}
         line |= {"p_wrong": None if np.isnan(row.p_wrong) else round(row.p_wrong, 3), "decision": text_of(row.decision)}
         line |= {"new_label": label_text(row.suggested) * has_new_label, **dict(zip(names, preview["cells"]))}
-        lines.append(line | {"id": id_of(row.Index)})
-    return lines
+        lines.append(line)
+    return [line | {"id": row_id} for line, row_id in zip(lines, ids_of(record, table.index[places].tolist()))]
 
 
 class _Sheet:

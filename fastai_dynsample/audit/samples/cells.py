@@ -46,7 +46,9 @@ def as_label(value: Any) -> Any:
 
 def as_numbers(values: Iterable[Any]) -> Array:
     "Floats, with NaN for what is no number. Text is read as 1,234.5 or as 1.234,5, whichever fits more of it."
-    cells = pd.Series(list(values), dtype=object)
+    cells = pd.Series(
+        [cell.encode(errors="replace").decode() if type(cell) is str else cell for cell in values], dtype=object
+    )
     readings = [pd.to_numeric(cells, errors="coerce")]
     if readings[0].isna().any():
         text = cells.map(str).astype(object).str.strip()

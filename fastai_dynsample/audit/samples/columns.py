@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/audit/samples/columns.ipynb #4a0663c9
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -95,8 +96,9 @@ def kind_of(columns: Columns, name: Any) -> str:
     get, rows = columns.getter(name), spaced(np.arange(columns.n), _LOOKED_AT)
     first: Any = next(filter(_is_present, map(get, rows.tolist())), None)
     if isinstance(first, list | tuple) or bool(getattr(first, "ndim", None)):
-        first = first if hasattr(first, "shape") else np.array(first)
-        is_numeric = getattr(first.dtype, "kind", "f") in "biuf"
+        with suppress(ValueError):  # Its parts may differ in length
+            first = first if hasattr(first, "shape") else np.array(first)
+        is_numeric = hasattr(first, "dtype") and getattr(first.dtype, "kind", "f") in "biuf"
         return "tokens" if name == "input_ids" or not is_numeric else "images" if is_picture(first) else "arrays"
     if not isinstance(first, str | PurePath) and is_picture(first):
         return "images"

@@ -89,7 +89,7 @@ class Card {
         "div.actions",
         {},
         actions(() => [row], page, hasSuggestion(row, page.data)),
-        group.length > 1 && button(".only", "Keep only this one", () => page.keepOnly(this), "O"),
+        group.length > 1 && button(".only", "Keep only this one", () => page.keepOf(group, [row]), "O"),
       ),
     );
     this.element.addEventListener("focusin", () => page.setCurrent(this));

@@ -48,10 +48,13 @@ class Edits {
     });
   }
 
-  // `base` is what the audit had. If that is another decision later on, it is newer than this edit.
-  set(id, value, base) {
-    this.byId.set(id, { value, base });
-    this.store((storage) => storage.setItem(this.prefix + id, JSON.stringify({ value, base })));
+  // An edit remembers the decisions that it came after. If the audit later has yet another, that one is newer.
+  set(id, value, known) {
+    const last = this.byId.get(id);
+    const seen = [...(last?.earlier ?? []), last?.value, known].filter(Boolean);
+    const earlier = seen.filter((each, at) => at === seen.findIndex((other) => same(each, other)));
+    this.byId.set(id, { value, earlier });
+    this.store((storage) => storage.setItem(this.prefix + id, JSON.stringify({ value, earlier })));
   }
 
   forget(id) {
@@ -60,7 +63,9 @@ class Edits {
   }
 
   forgetOutdated(known) {
-    for (const [id, { base }] of this.byId) if (known[id] && !same(known[id], base)) this.forget(id);
+    for (const [id, { earlier }] of this.byId) {
+      if (known[id] && !earlier.some((value) => same(value, known[id]))) this.forget(id);
+    }
   }
 }
 
@@ -99,7 +104,7 @@ class Decisions {
   }
 
   asFile() {
-    const rows = this.data.rows.filter((row) => this.of(row) || this.known[row.id]);
+    const rows = this.data.rows.filter((row) => this.known[row.id] || this.edits.byId.has(row.id));
     const decisions = rows.map((row) => {
       const { decision = "undecided", label } = this.of(row) ?? {};
       return { id: row.id, key: row.key, label: row.label, decision, new_label: label };

@@ -43,13 +43,18 @@ class Page {
 
   filter(name, value) {
     this.filters[name] = value;
-    this.draw(this.view);
+    if (name === "search") this.draw(this.view);
+    else this.open(this.view); // A list that kept the focus would take the next key for itself
   }
 
   refresh() {
+    const focused = this.root.getRootNode().activeElement;
+    const hadFocus = this.root.contains(focused);
     this.frame.refresh();
     if (this.list) for (const card of this.list.cards) card.refresh();
     else fill(this.main, summary(this));
+    // Without the focus, the next keys would go to the notebook
+    if (hadFocus && (focused.disabled || !focused.checkVisibility())) (this.current?.element ?? this.main).focus({ preventScroll: true });
   }
 
   switchTheme() {
@@ -68,10 +73,12 @@ class Page {
 
   goTo(card) {
     if (!card) return;
+    const wasEnlarged = this.enlarged?.open;
+    this.enlarged?.close(); // That gives the focus back to the old card
     this.setCurrent(card);
     card.element.focus({ preventScroll: true });
     card.element.scrollIntoView({ block: "nearest" });
-    if (this.enlarged?.open) this.enlarge(card.row);
+    if (wasEnlarged) this.enlarge(card.row);
   }
 
   toggle(card, isRange) {
@@ -136,9 +143,10 @@ class Page {
     if (able.length) this.record(able.map((row) => [row, decisionOf(action, row.suggested)]), rows);
   }
 
-  keepOnly({ row: kept, group }) {
-    const own = this.decisions.of(kept)?.label ? this.decisions.of(kept) : decisionOf("keep"); // A new label stays
-    this.record(group.map((row) => [row, row === kept ? own : decisionOf("drop")]), group);
+  // Drops the others of the `group`. A row that has a new label keeps it.
+  keepOf(group, kept) {
+    const keep = (row) => (this.decisions.of(row)?.label ? this.decisions.of(row) : decisionOf("keep"));
+    this.record(group.map((row) => [row, kept.includes(row) ? keep(row) : decisionOf("drop")]), group);
   }
 
   undo() {
@@ -163,7 +171,7 @@ class Page {
     const rows = selected.size ? [...selected] : current && [current.row];
     if (key in ACTION_KEYS) return rows && (() => event.repeat || this.act(ACTION_KEYS[key], rows));
     if (!current) return null;
-    if (key === "o") return current.group.length > 1 && (() => event.repeat || this.keepOnly(current));
+    if (key === "o") return current.group.length > 1 && (() => event.repeat || this.keepOf(current.group, [current.row]));
     if (key === "x") return () => this.toggle(current, event.shiftKey);
     if (key === "enter" && event.target === enlarged) return () => enlarged.close();
     return key === "enter" && event.target === current.element && (() => this.enlarge(current.row));

@@ -86,7 +86,7 @@ class List {
         h("h3", {}, `${group.length.toLocaleString("en")} copies`),
         this.page.data.canRelabel && labels.size > 1 && h("span.chip.flag", {}, "the labels differ"),
         group.length > cards.length && h("span.hint", {}, `${cards.length} are shown. “Keep only this one” drops all others.`),
-        button(".plain", "Keep all", () => this.page.act("keep", group)),
+        button(".plain", "Keep all", () => this.page.keepOf(group, group)),
       ),
       h("div.grid", {}, elements),
     );

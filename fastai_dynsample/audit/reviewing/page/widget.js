@@ -21,9 +21,7 @@ class Kernel {
     this.error = error;
     if (!error) {
       for (const [id, sent] of Object.entries(this.sent.changes)) {
-        const edit = this.edits.byId.get(id);
-        if (same(edit?.value, sent)) this.edits.forget(id);
-        else this.edits.set(id, edit.value, known[id]);
+        if (same(this.edits.byId.get(id)?.value, sent)) this.edits.forget(id);
       }
       clearTimeout(this.timer);
       this.sent = null;
