@@ -46,6 +46,7 @@ def summed_up(trial: Trial) -> dict[str, Any]:
     is_peoples = kind.endswith(("aggregate", "random 1", "worst"))
     weight = 30 if kind.startswith("whole,") else 10 if kind.startswith("whole") else 1
     weight *= (1 + is_peoples) * min(1, (len(value) / 2000) ** 0.25)
+    weight *= 4 if margins.trained_on and ", rare, " in kind else 1  # They are few, and look like no others
     allowed = np.interp(np.mean(margins.margin < 0), DISPUTED, ALLOWED)
     found = {"described": describe(standing, np.flatnonzero(standing.known)), "rows": rows, "wrongs": wrongs}
     return found | {"best": best, "weight": weight, "allowed": allowed}

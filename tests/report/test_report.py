@@ -4,6 +4,8 @@ import pandas as pd
 import pytest
 from applications import classification, multi_label, table, texts
 from fastai.losses import MSELossFlat
+from fastai.vision.all import ImageDataLoaders, Learner
+from pictures import animal, conv_net
 from support import fit, make_dls, make_learner, quiet
 
 import fastai_dynsample as dyn
@@ -123,3 +125,15 @@ def test_text_and_rows_come_as_a_table(application, column, which, pick):
     shown, idx = dyn.show_samples(track, which, max_n=3), pick(track.stats.loss)
     assert shown.index[0] == idx and shown.label.iloc[0] == ("no" if identities[idx] % 4 else "yes")
     assert str(shown[column].iloc[0]).lstrip("w").replace(".", " ").split()[0] == str(identities[idx])
+
+
+def test_show_samples_takes_rows_of_the_issues_and_names_the_cure_after_a_load(files):
+    dls = ImageDataLoaders.from_path_func(files[0].parent, files, animal, bs=5, seed=0, num_workers=0)
+    quiet(Learner(dls, conv_net(3))).fit(1, cbs=(track := dyn.TrackSamples()))
+    rows = dyn.label_issues(track).head(3)
+    dyn.show_samples(track, rows)
+    assert [axis.get_title().split("#")[1].split(",")[0] for axis in plt.gcf().axes] == list(map(str, rows.index))
+    dyn.save_sampling(track, "state.npz")
+    dyn.load_sampling(later := dyn.TrackSamples(), "state.npz")
+    with pytest.raises(ValueError, match="Attach the policy to a Learner"):
+        dyn.show_samples(later)

@@ -72,6 +72,41 @@ def _report(record: Record, outcomes: pd.Series, n: int, n_new: int) -> list[str
     return lines
 
 
+class _Edit:
+    "What is to change in one part. `audited` is the place in the audit of each of its rows, or -1."
+
+    def __init__(self, record: Record, part: Table | Folder, audited: Array, outcomes: pd.Series) -> None:
+        "A row whose file turns out to have changed gets that as its outcome."
+        self.part, self.audited, self.kept = part, audited, np.ones(len(audited), bool)
+        self.labels: dict[int, Any] = {}
+        to_edit = outcomes.index[outcomes.isin(["dropped", "relabelled"])]
+        for place in np.flatnonzero(np.isin(audited, to_edit)).tolist():
+            row = audited[place]
+            if isinstance(part, Table) and part.has_changed(place, record.table.index[row]):
+                outcomes[row] = "changed"
+            elif outcomes[row] == "dropped":
+                self.kept[place] = False
+            else:
+                self.labels[place] = record.table.suggested.iloc[row]
+
+    def as_table(self, of_all_splits: list[Any]) -> Any:
+        if isinstance(self.part, Folder):
+            return self.part.table(self.kept, self.labels, self.audited)
+        return self.part.edited(self.kept, self.labels, of_all_splits)
+
+
+def _edits(record: Record, parts: list[Table | Folder]) -> tuple[list[_Edit], pd.Series, list[str]]:
+    "With the outcome of each decision, by key, and the lines of the report."
+    pairing = Pairing(record, _joined([part.rows for part in parts]))
+    outcomes, found = pairing.outcomes(), np.flatnonzero(pairing.place >= 0)
+    audited, ends = np.full(len(pairing.now), -1), np.cumsum([len(part.rows.keys) for part in parts])
+    audited[pairing.place[found]] = found
+    n_new = len(audited) - len(found) - int(np.sum(pairing.place[outcomes.index[outcomes == "changed"]] < 0))
+    edits = [_Edit(record, part, own, outcomes) for part, own in zip(parts, np.split(audited, ends[:-1]))]
+    outcomes = outcomes.set_axis(record.table.index[outcomes.index]).rename("applied")
+    return edits, outcomes, _report(record, outcomes, len(audited), max(n_new, 0))
+
+
 def applied(record: Record, data: Any, to: Any, label: Any, path: Any, check: bool) -> tuple[Any, pd.Series, str]:
     "The new data, what became of each decision, and a report. See `Audit.apply`."
     record.check()
@@ -80,33 +115,15 @@ def applied(record: Record, data: Any, to: Any, label: Any, path: Any, check: bo
     folders = [part for part in parts if isinstance(part, Folder)]
     if to is not None and not folders:
         raise ValueError("`to` is for a folder. A table comes back as a new one, which you can save as you like.")
-    pairing, table = Pairing(record, _joined([part.rows for part in parts])), record.table
-    outcomes, starts = pairing.outcomes(), np.cumsum([0, *(len(part.rows.keys) for part in parts)])
-    audited, edits = np.full(starts[-1], -1), []
-    audited[pairing.place[pairing.place >= 0]] = np.flatnonzero(pairing.place >= 0)
-    for part, own in zip(parts, np.split(audited, starts[1:-1])):
-        kept, labels = np.ones(len(own), bool), {}
-        for place in np.flatnonzero(np.isin(own, outcomes.index[outcomes.isin(["dropped", "relabelled"])])).tolist():
-            if part.has_changed(place, table.index[row := own[place]]):
-                outcomes[row] = "changed"
-            elif outcomes[row] == "dropped":
-                kept[place] = False
-            else:
-                labels[place] = table.suggested.iloc[row]
-        edits.append((part, kept, labels, own))
-    outcomes = outcomes.set_axis(table.index[outcomes.index]).rename("applied")
-    n_edited = int(np.sum(pairing.place[table.index.isin(outcomes.index[outcomes == "changed"])] < 0))
-    lines = _report(record, outcomes, len(audited), max(int(np.sum(audited < 0)) - n_edited, 0))
+    edits, outcomes, lines = _edits(record, parts)
     if to is not None:
         with new_folder(Path(to).expanduser(), [folder.root for folder in folders]) as draft:
-            for split, folder, (_, kept, labels, _) in zip(given, folders, edits):
-                folder.copy(draft / ("" if split is None else str(split)), kept, labels)
+            for split, folder, edit in zip(given, folders, edits):
+                folder.copy(draft / ("" if split is None else str(split)), edit.kept, edit.labels)
         return Path(to).expanduser(), outcomes, "\n".join([*lines, f"The result is in {to}."])
-    accepted = table.suggested[outcomes.index[outcomes == "relabelled"]].tolist()
-    results = [
-        part.table(kept, labels, own) if isinstance(part, Folder) else part.edited(kept, labels, accepted)
-        for part, kept, labels, own in edits
-    ]
-    unlabelled = sum(int(kept.sum()) for _, kept, _, _ in edits) - sum(map(len, results))
-    lines += [f"The table leaves out {unlabelled:,} files that have no label, or are in a test set."] * bool(unlabelled)
-    return results[0] if None in given else type(data)(dict(zip(given, results))), outcomes, "\n".join(lines)
+    accepted = [label for edit in edits for label in edit.labels.values()]
+    tables = [edit.as_table(accepted) for edit in edits]
+    left_out = sum(int(edit.kept.sum()) - len(table) for edit, table in zip(edits, tables))
+    if left_out:
+        lines.append(f"The table leaves out {left_out:,} files that have no label, or are in a test set.")
+    return tables[0] if None in given else type(data)(dict(zip(given, tables))), outcomes, "\n".join(lines)

@@ -84,10 +84,6 @@ class Folder:
         if record.about.task != "classes" or self.folders.keys().isdisjoint(map(str, record.about.names)):
             self.rows = replace(self.rows, labels=None)  # They came from elsewhere, such as the files' names
 
-    def has_changed(self, place: int, key: Any) -> bool:
-        "Its mark has shown that already."
-        return False
-
     def table(self, kept: Array, labels: dict[int, Any], audited: Array) -> pd.DataFrame:
         "For `from_df`, which cannot take a file with no label. `audited` is each file's place in the audit, or -1."
         table, rows, found = self.record.table, self.rows, audited >= 0
