@@ -48,6 +48,7 @@ def summed_up(trial: Trial) -> dict[str, Any]:
     weight *= (1 + is_peoples) * min(1, (len(value) / 2000) ** 0.25)
     weight *= 4 if margins.trained_on and ", rare, " in kind else 1  # They are few, and look like no others
     allowed = np.interp(np.mean(margins.margin < 0), DISPUTED, ALLOWED)
+    allowed = ALLOWED[0] if margins.by_heart else allowed  # Its margins were lowered, so its disputes say little
     found = {"described": describe(standing, np.flatnonzero(standing.known)), "rows": rows, "wrongs": wrongs}
     return found | {"best": best, "weight": weight, "allowed": allowed}
 

@@ -42,6 +42,8 @@ def _source(name: str) -> tuple[Any, Any]:
     if name in ("dinov2", "resnet18"):
         features = cifar_embedded("tuning") if name == "dinov2" else cifar_features("tuning", name)
         return features.numpy(), cifar_table("tuning").clean.to_numpy()
+    if name == "small dinov2":  # Of smaller pictures, and so weaker
+        return cifar_features("tuning").numpy(), cifar_table("tuning").clean.to_numpy()
     if name in ("digits", "cancer"):
         x, y = (load_digits if name == "digits" else load_breast_cancer)(return_X_y=True)
         return x / 4 if name == "digits" else scale(x), y
@@ -237,9 +239,9 @@ def whole_tuning_set(_: Rng) -> Iterator[Trial]:
         yield "whole, regions", _view(_by_features(x, np.eye(10, dtype="f4")[given]), given), given != truth
 
 
-def whole_fits(width: int, epochs: int, _: Rng, policy: Any = TrackSamples) -> Iterator[Trial]:
+def whole_fits(width: int, epochs: int, _: Rng, policy: Any = TrackSamples, source: str = "dinov2") -> Iterator[Trial]:
     """The benchmarks' head on people's labels. A short fit is made again with a fifth of the rows held out."""
-    x, truth = _source("dinov2")
+    x, truth = _source(source)
     for name, cut in product(CIFAR_LABELS, [len(x), 8000][: 1 + (epochs <= 8 and policy is TrackSamples)]):
         given = cifar_table("tuning")[name].to_numpy()
         pair, wrong = (torch.tensor(x[:cut, :width]), torch.tensor(given[:cut])), given != truth
@@ -262,6 +264,8 @@ MAKERS: list[Callable[[Rng], Iterator[Trial]]] = [
     whole_tuning_set,
     *[partial(of_a_long_fit, lengths=[3, 4, 6, 8, 12], policy=SkipNoisy)] * 100,
     *(partial(whole_fits, 384, epochs, policy=SkipNoisy) for epochs in (4, 6, 8, 16)),
+    *(partial(whole_fits, width, 30) for width in (96, 200)),
+    *(partial(whole_fits, 384, epochs, source="small dinov2") for epochs in (24, 40)),
 ]
 
 
