@@ -80,7 +80,7 @@ class Folder:
             None if label is None else key.split("/")[at] for key, at, label in zip(part.keys, self.depths, part.labels)
         ]
         self.rows = Rows(objects(part.keys), splits, objects(map(as_label, names)), marks)
-        self.folders = {str(as_label(name)): name for name in set(names) - {None}}  # By their class
+        self.folders = {str(as_label(name)): name for name in names if name is not None}  # By their class
         if record.about.task != "classes" or self.folders.keys().isdisjoint(map(str, record.about.names)):
             self.rows = replace(self.rows, labels=None)  # They came from elsewhere, such as the files' names
 

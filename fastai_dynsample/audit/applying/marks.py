@@ -92,7 +92,7 @@ def _steps_of(columns: Columns, place: int, column: Column) -> Array:
     if how == "number":
         numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
         if not size:
-            return _TEXT_STEP * _steps(_number_digests(numbers), place)
+            return np.asarray(_TEXT_STEP * _steps(_number_digests(numbers), place))
         lengths = np.where(np.isfinite(numbers), np.arcsinh(numbers / size), _TEXT_STEP)
         return np.asarray(lengths[:, None] * _steps([_text_digest(str(place))]))
     if how == "date":
