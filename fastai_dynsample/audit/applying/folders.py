@@ -120,7 +120,7 @@ class Folder:
                 f"The class {name!r} cannot be a folder of its own on every system. Rename it, or leave out `to`."
             )
         if len(key.parts) <= 1 + (self.part.split is not None):  # It is in no class yet
-            return key.parent / name / key.name
+            return PurePosixPath(key.parent, name, key.name)
         return PurePosixPath(*key.parts[: self.depths[place]], name, *key.parts[self.depths[place] + 1 :])
 
     def copy(self, to: Path, kept: Array, labels: dict[int, Any]) -> None:

@@ -117,7 +117,8 @@ def marks_in(columns: Columns, compared: Sequence[Column]) -> Array:
 
 
 def marks_of_files(files: Sequence[Any], digests: Iterable[int]) -> Array:
-    return _TEXT_STEP * np.hstack([_steps(digests), _steps(_text_digest(os.path.basename(file)) for file in files)])
+    names = (_text_digest(os.path.basename(file)) for file in files)
+    return np.asarray(_TEXT_STEP * np.hstack([_steps(digests), _steps(names)]))
 
 
 def same_marks(then: Array, now: Array) -> tuple[Array, Array]:
