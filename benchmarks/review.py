@@ -33,6 +33,7 @@ def timed(browser: Any, file: Path) -> tuple[float, float]:
     """The seconds until the first cards are drawn, and then those of a decision by key."""
     page, start = browser.new_page(), time.perf_counter()
     page.goto(file.as_uri())
+    page.wait_for_selector(".review")
     page.keyboard.press("2")
     page.evaluate(DRAWN)
     opened = time.perf_counter()

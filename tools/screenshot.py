@@ -13,5 +13,6 @@ if __name__ == "__main__":
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1120, "height": 640}, device_scale_factor=1.5)
         page.goto(PAGE.as_uri())
+        page.wait_for_selector(".review")
         page.keyboard.type("2aa")  # It opens the wrong labels, and accepts two suggestions
         page.screenshot(path=ROOT / "nbs" / "images" / "review.png")

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.xdist_group("browser")
 def shown(opened):
     def show(found):
         found.to_html("review.html")
-        return opened()
+        (tab := opened())(".review").wait_for()
+        return tab
 
     return show
 
@@ -263,3 +264,11 @@ def test_keep_all_leaves_a_new_label_and_a_filter_gives_the_keys_back(shown):
     tab("select[name=decision]").select_option("undecided")
     tab.press("d")
     assert tab.marks() == {"train/ant/blank.png": "drop"}
+
+
+def test_no_reload_of_many_loses_a_decision(shown):
+    tab = shown(audit(table())).open("Wrong labels")
+    tab.press("d")
+    for _ in range(60):
+        tab.page.reload()
+        assert tab(".done").inner_text() == "1 of 3 decided"

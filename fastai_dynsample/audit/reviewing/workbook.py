@@ -80,7 +80,7 @@ class _Sheet:
         text = value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}…"
         cell.number_format = "@"
         if text:  # A file name such as 'tile_x1024_y0' holds what the format reads as a character's code
-            cell.value, cell.data_type = re.sub("_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", text), "s"
+            cell.value, cell.data_type = re.sub("_(x[0-9A-Fa-f]{4})(?=_)", r"_x005F_\1", text), "s"
         return cell
 
     def put_picture(self, row: int, column: int, stored: str) -> None:

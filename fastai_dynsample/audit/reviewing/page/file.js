@@ -1,5 +1,13 @@
 // Starts the page of an HTML file, whose decisions stay in the browser until they are downloaded.
 
+// If a local file asks for its storage as it loads, Chromium at times gives it an empty one that is never saved.
+// A question to the browser's own process first lets that learn of this page.
+try {
+  await indexedDB.databases();
+} catch {
+  // Storage is forbidden, which the status line will say
+}
+
 const { data, known } = JSON.parse(document.getElementById("audit").textContent);
 const edits = new Edits(`file/${data.id}`);
 const decisions = new Decisions(withRows(data), known, edits);
