@@ -10,6 +10,7 @@ import math
 import sys
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from fastai_dynsample.adapters.loop.calls import passes_of
@@ -18,6 +19,7 @@ from fastai_dynsample.adapters.loop.plan_loader import PlanLoader
 from fastai_dynsample.adapters.loop.set_up import join_ranks
 from fastai_dynsample.core.checks import warn
 from fastai_dynsample.engine.pace import paced
+from fastai_dynsample.measure.recent import RecentLosses
 
 # %% ../nbs/lightning.ipynb #d6899088
 try:
@@ -202,6 +204,7 @@ class Sampling(Callback):
         "Find the loader, and give it any saved state."
         self._loader, self._usual = _checked_loader(trainer, self._epochs), trainer.num_training_batches
         self._loader._guard.is_followed = True
+        self._passes.run.recent = RecentLosses(self._passes.run.team.loss_groups)
         self._by_steps = trainer.max_steps == trainer.estimated_stepping_batches != -1
         saved, self._saved = self._saved, {}
         if saved:
@@ -249,11 +252,24 @@ class Sampling(Callback):
         assert self._schedules is not None
         self._schedules.follow(batch_idx + 1)
         passes.trained, self._validated = batch_idx + 1, False
+        if passes.run.team.loss_groups:
+            self._log(trainer, batch_idx + 1)
         if passes.trained == self._length:
             if _only_updates_batchnorm(trainer):
                 passes.run.forget_epoch()
             self._end()
             self._is_closing = True
+
+    def _log(self, trainer: Any, done: int) -> None:
+        "At Lightning's logging steps, and at the last of the epoch or the fit."
+        step, every = trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.log_every_n_steps
+        is_last = done == self._length or trainer.global_step == trainer.max_steps
+        if is_last or (every and done % self._group == 0 and (step + 1) % every == 0):
+            assert self._passes.latest is not None
+            figures = self._passes.run.figures(self._passes.latest.plan, done)
+            trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in figures.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(figures | {"epoch": trainer.current_epoch}, step)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._validated = True
@@ -291,7 +307,7 @@ class Sampling(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._loader is not None:
-            self._loader._guard.is_followed = False
+            self._loader._guard.is_followed, self._passes.run.recent = False, None
             self._loader._feed.renew()  # As Lightning ends a DataLoader's persistent workers
 
     def _end(self) -> None:

@@ -7,7 +7,7 @@ import os
 import pytest
 from hypothesis import settings
 
-os.environ["MPLBACKEND"] = "Agg"
+os.environ |= {"MPLBACKEND": "Agg", "HF_HUB_DISABLE_TELEMETRY": "1"}  # TRL reports each trainer that is made
 gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

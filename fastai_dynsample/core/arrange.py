@@ -16,6 +16,16 @@ from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.quotas import round_shares
 
 # %% ../../nbs/core/arrange.ipynb #aa7c5ad1
+@dataclass(frozen=True)
+class Collation:
+    "What a Hugging Face trainer makes of a batch's tokens."
+
+    joins: bool = False  # Does it put samples end to end, so that only real tokens count?
+    row_tokens: int | None = None  # The most in a row, if it packs them into several
+    pads_to: int = 1  # Each row's length is rounded up to a multiple of this
+    shrunk_to: float = 1.0  # The share of the batch size that `auto_find_batch_size` has left
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     "What the user's loader asks of its batches."
@@ -28,6 +38,7 @@ class Layout:
     counts_tokens: bool = False  # Are the `lengths` counts of tokens, and not any key to sort by?
     fixed_shape: bool = False  # Pad every batch to one size?
     own_sampling: str | None = None  # What the loader samples by, if not every sample once
+    collation: Collation = Collation()
 
     @property
     def step(self) -> int:

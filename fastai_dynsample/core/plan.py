@@ -81,7 +81,7 @@ class Plan:
     @cached_property
     def needs_gains(self) -> bool:
         "Do the sizes of its batches call for loss weights?"
-        return self.pads or (self.equal_weights and self.steps > 1 and bool(np.ptp(self.step_sizes)))
+        return self.pads or (self.equal_weights and self.steps > 0 and bool(np.ptp(self.counts)))
 
     @property
     def is_uneven(self) -> bool:
@@ -92,11 +92,11 @@ class Plan:
     def _mean_step(self) -> float:
         return float(self.counts.sum() / self.steps)
 
-    def stretch(self, step: int) -> float:
+    def stretch(self, step: int, rank: int = 0) -> float:
         "The factor on a step's real rows that makes the mean over all ranks one over them, or over the mean step."
         batches = slice(step * self.world, (step + 1) * self.world)
         rows = self._mean_step if self.equal_weights else self.counts[batches].sum()
-        return 1.0 if self.trains_padding else float(self.widths[batches].sum() / rows)
+        return 1.0 if self.trains_padding else float(self.widths[batches][rank] * self.world / rows)
 
     def real_rows(self, steps: int | None = None) -> Array:
         "The real rows of all ranks, in the first `steps` steps or in all."
@@ -131,7 +131,7 @@ class Rows:
         idx, count = plan.batch(step, rank)
         if not plan.needs_gains:
             return cls(idx, step=step, equal_weights=plan.equal_weights)
-        real, stretch = np.arange(len(idx)) < count, plan.stretch(step)
+        real, stretch = np.arange(len(idx)) < count, plan.stretch(step, rank)
         gain = None if stretch == 1 and count == len(idx) else real * np.float32(stretch)
         return cls(
             idx, None if count == len(idx) else real, None if plan.trains_padding else gain, step, plan.equal_weights
@@ -172,8 +172,8 @@ class Rows:
         return self.take(np.array(order)) if order and idx.shape == (len(order),) else None
 
 # %% ../../nbs/core/plan.ipynb #798a526c
-def deal(plan: Plan, world: int) -> Plan:
-    "`plan` in steps of `world` batches that share a size and a bin."
+def deal(plan: Plan, world: int, evens_out: bool = True) -> Plan:
+    "`plan` in steps of `world` batches that share a bin, and a size if it `evens_out`."
     if world == 1 or not plan.steps:
         return replace(plan, world=world)
     bins = np.zeros(plan.steps, np.int64) if plan.bins is None else plan.bins
@@ -186,7 +186,8 @@ def deal(plan: Plan, world: int) -> Plan:
     empty = table < 0
     # Without bins a rank pads with rows that it already has, which keeps the ranks' shares disjoint.
     lenders = table[0] if plan.bins is None and len(table) > 1 else table[:, :1]
-    widths = np.repeat(np.where(empty, 0, plan.widths[table]).max(axis=1), world)
+    widths = np.where(empty, 1, plan.widths[table])
+    widths = np.repeat(widths.max(axis=1), world) if evens_out else widths.ravel()
     dealt = plan.take(np.where(empty, lenders, table).ravel())
     counts = np.where(empty.ravel(), 0, dealt.counts)
     return replace(dealt, spans=np.minimum(dealt.spans, widths), counts=counts, widths=widths, world=world)

@@ -115,6 +115,11 @@ class Catalog:
     def file_names(self) -> Any:
         return self.reader.files()
 
+    @property
+    def token_counts(self) -> Array | None:
+        "Each sample's, if a trainer has them."
+        return None
+
     # The labels
 
     @property

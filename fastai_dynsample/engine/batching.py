@@ -12,6 +12,7 @@ import numpy as np
 
 from fastai_dynsample.core.arrange import Layout, by_length, cut
 from fastai_dynsample.core.checks import Array
+from fastai_dynsample.core.filling import filled
 from fastai_dynsample.core.groups import pack_groups
 from fastai_dynsample.core.plan import Plan, deal, deal_unstretched
 from fastai_dynsample.engine.answers import checked_plan
@@ -47,6 +48,9 @@ def in_batches(team: Team, draft: Draft, drawn: Array, rng: np.random.Generator)
     plan = _arranged(team, arranger, drawn, draft) if arranger is not None and len(drawn) else None
     if arranger is not None and plan is not None:
         return _in_shape(plan, layout, sets_own_size=does(arranger, Effect.SETS_QUOTAS))
+    row, counts = layout.collation.row_tokens, team.catalog.token_counts if layout.collation.row_tokens else None
+    if row and counts is not None:  # The loader's `bs` counts rows, each of which holds several samples
+        return deal(filled(drawn, counts, layout.bs * row, row), layout.world, evens_out=False)
     return _in_shape(deal(by_length(cut(drawn, layout), layout, rng), layout.world), layout)
 
 
@@ -60,7 +64,9 @@ def _arranged(team: Team, arranger: Policy, drawn: Array, draft: Draft) -> Plan 
     plan = checked_plan(name, given, n) if is_flat else replace(Plan.from_batches(name, given, n), equal_weights=True)
     refuse_left_out(name, plan.idx, draft)
     check_size(plan.widths.sum(dtype=np.float64), [arranger], draft)
-    return deal(plan, layout.world) if is_flat else deal_unstretched(plan, layout.world, layout.bs)
+    if not is_flat:
+        return deal_unstretched(plan, layout.world, layout.bs)
+    return deal(plan, layout.world, evens_out=not (layout.collation.joins and plan.equal_weights))
 
 
 def _in_shape(plan: Plan, layout: Layout, sets_own_size: bool = False) -> Plan:

@@ -92,7 +92,7 @@ class Context:
         self.bs, self.shuffle, self.drop_last = layout.bs, layout.shuffle, layout.drop_last
         self.world_size, self.lengths, self.loss = layout.world, layout.lengths, draft.loss
         self.counts_tokens, self.fixed_shape = layout.counts_tokens, layout.fixed_shape
-        self.may_leave_out = draft.may_leave_out
+        self.may_leave_out, self.collation = draft.may_leave_out, layout.collation
         self.notes = draft.notes.setdefault(id(policy), {})
 
     @property
@@ -149,6 +149,10 @@ class Context:
     @property
     def vocab(self) -> list[Any] | None:
         return self._draft.catalog.vocab
+
+    @property
+    def token_counts(self) -> Array | None:
+        return self._draft.catalog.token_counts
 
     @property
     def source_size(self) -> int:

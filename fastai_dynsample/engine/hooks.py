@@ -31,6 +31,7 @@ class Policy:
     plans_are_pure = False
     sole_jobs: tuple[str, ...] = ()
     same_samples = False
+    logs_losses_by: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -34,6 +34,9 @@ class Learning:
         assert draft.visits is not None
         team, stats = self.team, self.team.shared.stats
         store_of(stats).history.append((len(draft.visits.idx), self._class_counts(draft.visits)))
+        if team.loss_groups and draft.visits.loss is not None:
+            means = team.loss_groups.means(team.loss_groups.totals(draft.visits.idx, draft.visits.loss))
+            store_of(stats).reports += [(len(store_of(stats).history) - 1, *figure) for figure in means.items()]
         draft.visits = screened(stats, draft.visits)
         record_visits(stats, draft.visits)
         with team.watching():

@@ -67,9 +67,10 @@ def has_samples_from(first: int, team: Team) -> bool:
 class Forecast:
     "The likely number of batches in each epoch of a fit."
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, per_row: float = 1) -> None:
+        "Under packing, a row holds `per_row` samples."
         sizes = [team.layout.kept(_likely_size(team, number)) for number in range(team.n_epoch or 0)]
-        self.lengths = [max(1, -(-size // team.layout.step)) for size in sizes]
+        self.lengths = [max(1, -(-round(size / per_row) // team.layout.step)) for size in sizes]
 
     def after(self, number: int, length: int) -> list[int]:
         "Those of the epochs after epoch `number`, which has turned out to have `length`."

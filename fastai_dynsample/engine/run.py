@@ -30,6 +30,7 @@ from fastai_dynsample.engine.state import ABSENT, Snapshot, all_or_nothing, plan
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.measure.ledger import Columns, Ledger, join_columns, visits_in
 from fastai_dynsample.measure.loss_facts import LossFacts
+from fastai_dynsample.measure.recent import RecentLosses
 from fastai_dynsample.measure.recorder import BatchResult, Measurer, RowRecorder
 from fastai_dynsample.measure.shift import Shifter
 from fastai_dynsample.measure.tasks import NAME_THE_LOGITS, has_scores
@@ -95,6 +96,7 @@ class Run:
         self.epoch: PlannedEpoch | None = None  # The one that is under way
         self.step = 0  # How many of its steps the loop has taken
         self.has_recorded = False
+        self.recent: RecentLosses | None = None  # Set by an adapter whose trainer logs inside an epoch
         self.error: Exception | None = None  # Held back until the other ranks can be told
         self._ahead: PlannedEpoch | None = None
         self._agree_on_state()
@@ -269,7 +271,7 @@ class Run:
             self.has_recorded = True
         elif self.error is None:
             try:
-                self.recorder.add(step, rows, result())
+                self._add(step, rows, result())
             except Exception as error:
                 if self.ranks.gather is None:
                     raise
@@ -290,7 +292,25 @@ class Run:
         store_of(self.stats).unscored = "" if wish is False else recorder.unscored
         if wish and not result.no_scores and has_scores(output, result.yb):
             warn(f"The model returns a {type(output).__name__}, so `label_issues` will not work. {NAME_THE_LOGITS}")
-        recorder.add(step, rows, result)
+        self._add(step, rows, result)
+
+    def _add(self, step: int, rows: Rows, result: BatchResult) -> None:
+        self.recorder.add(step, rows, result)
+        if self.recent is not None:
+            self.recent.add(rows, result.losses)
+
+    def figures(self, plan: Plan, steps: int) -> dict[str, float]:
+        """For a trainer's log: the fit's samples so far, and each group's mean loss since the last call.
+
+        Any epoch under way has taken `steps` of `plan`. All ranks call it together.
+        """
+        history = store_of(self.stats).history
+        epochs, steps = (self.shared.next_epoch, 0) if self.epoch is None else (self._number, steps)
+        earlier = sum(visits for visits, _ in history[max(len(history) - epochs, 0) :])
+        figures: dict[str, float] = {"samples": earlier + int(plan.counts[: steps * plan.world].sum())}
+        if self.recent is not None and self.recent.groups:
+            figures |= self.recent.groups.means(np.sum(self.ranks.share(self.recent.take), 0))
+        return figures
 
     @property
     def has_rows(self) -> bool:

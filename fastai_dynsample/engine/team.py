@@ -20,6 +20,7 @@ from fastai_dynsample.core.labels import Classes, Tags
 from fastai_dynsample.core.stats import CLASS_FIELDS, store_of
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
+from fastai_dynsample.data.loss_groups import LossGroups
 from fastai_dynsample.engine.binding import digest, in_order, shared_state, trained_state
 from fastai_dynsample.engine.context import Context, Draft, in_window
 from fastai_dynsample.engine.hooks import Effect, NoPolicy, Policy, any_does, does, hook_name, hook_of
@@ -64,6 +65,7 @@ class Team:
             self._correct_labels(shared)
             for policy in self.policies:
                 self._introduce(policy, shared)
+        self.loss_groups = LossGroups(catalog, (policy.logs_losses_by for policy in self.policies))
 
     def _correct_labels(self, shared: SharedState) -> None:
         draft, name = Draft(shared.stats, self.catalog, self.layout, 0, self.n_epoch, self.loss), ""

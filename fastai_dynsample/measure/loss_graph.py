@@ -26,6 +26,10 @@ def _near(loss: Tensor, kind: str) -> list[Any]:
     return [node for node in islice(nodes_below([loss.grad_fn]), _NEAR) if node.name().startswith(kind)]
 
 
+def has_node(loss: Tensor, kind: str) -> bool:
+    return bool(_near(loss, kind))
+
+
 def saved_weights(loss: Tensor, kind: str, like: Tensor) -> Tensor | None:
     "The `weight` of a softmax loss or the `pos_weight` of a sigmoid one, for logits `like`."
     name = "_saved_weight" if kind == SOFTMAX else "_saved_pos_weight"
@@ -37,7 +41,8 @@ def saved_weights(loss: Tensor, kind: str, like: Tensor) -> Tensor | None:
 def saved_smoothing(loss: Tensor, classes: int) -> float:
     "torch multiplies one term by `1 - smoothing`, and another by `smoothing / classes`."
     saved: list[Any] = [getattr(node, "_saved_other", None) for node in _near(loss, "Mul")]
-    factors = [float(v) for v in saved if isinstance(v, float) or (isinstance(v, Tensor) and v.is_cpu and not v.ndim)]
+    saved = [v.tolist() if isinstance(v, Tensor) and v.is_cpu and not v.ndim else v for v in saved]
+    factors = [v for v in saved if isinstance(v, float)]
     pairs = ((1 - kept, classes * spread) for kept in factors for spread in factors if 0 < kept < 1)
     return next((a for a, b in pairs if math.isclose(a, b, rel_tol=1e-4) and _near(loss, SOFTMAX)), 0.0)
 

@@ -103,7 +103,7 @@ class Paths:
 _LAYERS = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Mkldnn", "Cudnn", "NativeBatchNorm", "NativeLayerNorm")
 
 
-def _takes_data(node: Any) -> bool:
+def takes_data(node: Any) -> bool:
     "Is it a layer's, with an input that has no gradient?"
     has_constant = any(below is None for below, _ in node.next_functions)
     return bool(node.name().startswith("Embedding") or (node.name().startswith(_LAYERS) and has_constant))
@@ -114,7 +114,7 @@ def seem_to_hold_rows(nodes: set[Any], bs: int) -> bool:
     below = set(nodes_below(nodes))
     shapes = shapes_of(filter(is_parameter, below))
     may_be_chance = bs == len(shapes) or any(bs in shape for shape in shapes)
-    return any(bs in shape for shape in shapes_of(filter(_takes_data, below) if may_be_chance else below))
+    return any(bs in shape for shape in shapes_of(filter(takes_data, below) if may_be_chance else below))
 
 
 def uses_the_batch(paths: Paths, trials: Callable[[], list[PathShapes]], bs: int, beside_the_output: bool) -> bool:
@@ -216,13 +216,13 @@ def check_shift_trains(loss: Tensor, shifted: Tensor, unshifted: Tensor) -> None
 _UNWEIGHED = (
     "The loss does not come from the rows of the output of `model(...)`, or the model works it out itself in a way "
     "that is not known. So {}. Compute it from `outputs.logits` in `compute_loss_func`, or subclass SamplingTrainer "
-    "with a `sample_losses` whose mean is the model's loss."
+    "with a `sample_losses` whose mean is the model's loss. If the model adds a term for the whole batch, have it "
+    "return that term too, as `aux_loss`; it cannot then be compiled."
 )
 
 
-def check_trainers_loss(loss: Tensor, gates: set[Edge], ungated: set[Edge], is_strict: bool) -> None:
-    "Refuse a Trainer's `loss` that passes none of the `gates`, or reaches what is `ungated` in another way."
-    reached = edges_below([entrance(loss)], gates)
+def check_trainers_loss(reached: set[Edge], gates: set[Edge], ungated: set[Edge], is_strict: bool) -> None:
+    "Refuse a Trainer's loss that has `reached` none of the `gates`, or what is `ungated` in another way."
     if reached.isdisjoint(gates) or not reached.isdisjoint(ungated):
         if is_strict:
             raise ValueError(_UNWEIGHED.format("the policies' weights or shift would not reach the gradient"))

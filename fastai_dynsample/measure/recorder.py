@@ -34,6 +34,7 @@ class BatchResult:
 
     leaves_losses: bool = field(default=False, kw_only=True)  # To a scorer that gives them
     # These are read only at the first batch
+    scorer: RowScores | None = field(default=None, kw_only=True)  # If the adapter knows it
     loss_func: Any = None  # If known. It helps to tell what the outputs mean
     no_losses: str = ""  # Why there are no losses
     no_scores: str = ""  # Why the rows should not be scored
@@ -76,7 +77,11 @@ class RowRecorder:
         is_open = not (first.logits or first.no_scores)
         self._found_logits = find_logits(first.pred, first.yb, first.losses) if is_open else None
         logits = self.logits_of(first)
-        found = first.no_scores or find_scorer(LossFacts.of(first.loss_func), logits, first.yb, first.losses)
+        found = (
+            first.no_scores
+            or first.scorer
+            or find_scorer(LossFacts.of(first.loss_func), logits, first.yb, first.losses)
+        )
         self.scorer, self.unscored = (None, found) if isinstance(found, str) else (found, "")
         self._logits_ndim = getattr(logits, "ndim", 0)
 

@@ -113,10 +113,19 @@ class ValueScores(RowScores):
         return torch.stack([pred - given, output.float(), given, pred, given + output / torch.pi])
 
 
-_IN_CACHE = 1 << 17  # The host works on so many logits at a time, since a fresh copy of all would cost as much again
+class WorkedOut(RowScores):
+    "Those of `PositionScores`, where an adapter has found them together with the losses."
+
+    task, in_blocks = "positions", False
+
+    def __call__(self, pred: Tensor, target: Tensor) -> Tensor:
+        return pred
 
 
-def _soft_maximum(gaps: Tensor, left_out: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+IN_CACHE = 1 << 17  # The host works on so many logits at a time, since a fresh copy of all would cost as much again
+
+
+def soft_maximum(gaps: Tensor, left_out: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     "Over each row's `count` positions: the log of the mean `exp(gaps)`, the top gap and its place. It spoils `gaps`."
     gap, worst = gaps.masked_fill_(left_out, -torch.inf).max(1)
     return gap + (gaps.sub_(gap[:, None]).exp_().sum(1) / count).log(), gap, worst
@@ -136,7 +145,7 @@ class PositionScores(RowScores):
             return self._of_classes(pred.movedim(self.axis, 1).flatten(2), target, with_losses=False)
         labels, margins = _yes_or_no(pred, target, self.probabilities)
         left_out = margins == torch.inf
-        doubt, gap, worst = _soft_maximum((-margins).clamp(min=0), left_out, labels.shape[1] - left_out.sum(1))
+        doubt, gap, worst = soft_maximum((-margins).clamp(min=0), left_out, labels.shape[1] - left_out.sum(1))
         given = _at(labels, worst)
         return torch.stack(
             [doubt, worst.float(), given, torch.where(gap > 0, 1 - given, given), torch.zeros_like(doubt)]
@@ -148,13 +157,13 @@ class PositionScores(RowScores):
         safe = labels.clamp(0, classes - 1)
         left_out = (safe != labels) | (labels == self.ignored) if 0 <= self.ignored < classes else safe != labels
         count = labels.shape[1] - left_out.sum(1, dtype=torch.int32)
-        rows = max(1, _IN_CACHE // pred[0].numel()) if pred.is_cpu else len(pred)
+        rows = max(1, IN_CACHE // pred[0].numel()) if pred.is_cpu else len(pred)
         owns, gaps = [], []
         for logits, own_labels in zip(torch.split(pred, rows), torch.split(safe, rows)):
             logits = logits.log_softmax(1, torch.float32) if with_losses else logits  # The gaps stay the same
             owns.append(_at(logits, own_labels).float())
             gaps.append(logits.amax(1).float() - owns[-1])
-        doubt, _, worst = _soft_maximum(torch.cat(gaps), left_out, count)
+        doubt, _, worst = soft_maximum(torch.cat(gaps), left_out, count)
         expected = pred.gather(2, worst.view(-1, 1, 1).expand(-1, classes, 1)).argmax(1)[:, 0]
         scores = [doubt, worst, _at(labels, worst), expected, torch.zeros_like(doubt)]
         if with_losses:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
 from fastai_dynsample.core.checks import Array, as_numbers, inside, number, warn
+from fastai_dynsample.core.filling import filled
 from fastai_dynsample.core.lengths import Lengths, batches_by_length
 from fastai_dynsample.engine.answers import Batches
 from fastai_dynsample.engine.context import Context
@@ -43,7 +44,7 @@ def _as_lengths(given: Array, ctx: Context) -> Array:
 
 # %% ../../nbs/policies/length.ipynb #6d96e92f
 class BatchByLength(SamplePolicy):
-    "Makes batches of similar length, in random order. A fastai text loader needs no `lengths`."
+    "Makes batches of similar length, in random order. A fastai text loader or a Trainer needs no `lengths`."
 
     uses_losses, state_attrs = False, ()
 
@@ -63,11 +64,13 @@ class BatchByLength(SamplePolicy):
     def _given(self, ctx: Context) -> Array:
         if self.lengths is not None:
             return ctx.values(self.lengths, "lengths")
+        if ctx.token_counts is not None:
+            return ctx.token_counts
         if ctx.lengths is None or not (ctx.counts_tokens or self.max_tokens is None):
             raise ValueError(
-                "BatchByLength needs `lengths`. Only fastai's text loaders know their own, and for `max_tokens` only "
-                "those with the default `sort_func`. Pass a number for each sample, a column name, or a function of "
-                "the item such as `lambda item: len(item[0])`."
+                "BatchByLength needs `lengths`. They are known only for a Trainer's `input_ids` and in fastai's text "
+                "loaders, which for `max_tokens` must have the default `sort_func`. Pass a number for each sample, a "
+                "column name, or a function of the item such as `lambda item: len(item[0])`."
             )
         return ctx.lengths
 
@@ -81,7 +84,7 @@ class BatchByLength(SamplePolicy):
         self._lengths = Lengths.of(lengths)
         if not ctx.may_leave_out:  # Else each epoch's samples are checked
             self._refuse_long_samples(ctx)
-        if len(self._lengths.values) == 1 < len(ctx.pool):
+        if len(self._lengths.values) == 1 < len(ctx.pool) and not ctx.collation.joins:
             warn(
                 f"Every sample has length {lengths[0]:.10g}, so BatchByLength saves no padding. Give the lengths of "
                 "the inputs before padding, and pad each batch in the collate function."
@@ -102,9 +105,15 @@ class BatchByLength(SamplePolicy):
         self._refuse_long_samples(ctx)
         if not ctx.shuffle or (ctx.quotas is not None and not ctx.quotas.spread):
             idx = ctx.rng.permutation(idx)
-        if self.max_tokens is None:
-            idx, rows = idx[: ctx.kept(len(idx))], np.full(len(self._lengths.values), ctx.bs)
+        how, values = ctx.collation, self._lengths.values
+        most = ctx.bs * (how.row_tokens or 0) if self.max_tokens is None else self.max_tokens * how.shrunk_to
+        full = filled(idx, values[self._lengths.codes], most, how.row_tokens) if how.joins and most else None
+        if most:
+            padded = values if how.joins or how.pads_to == 1 else np.ceil(values / how.pads_to) * how.pads_to
+            rows = np.clip(most // padded, 1, max(len(idx), 2)).astype(np.int64)
         else:
-            rows = np.clip(self.max_tokens // self._lengths.values, 1, max(len(idx), 2)).astype(np.int64)
+            idx, rows = idx[: ctx.kept(len(idx))], np.full(len(values), ctx.bs)
         plan = batches_by_length(idx, self._lengths, rows, ctx.world_size, ctx.rng)
+        if full is not None and (how.row_tokens or full.steps < plan.steps):  # Else those of like length are as full
+            plan = full
         return Batches(plan.idx, plan.counts, plan.bins, plan.widths, plan.starts)

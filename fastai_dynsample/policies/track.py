@@ -6,6 +6,8 @@
 __all__ = ['TrackSamples']
 
 # %% ../../nbs/policies/track.ipynb #721201fb
+from typing import Any
+
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
 
 # %% ../../nbs/policies/track.ipynb #a8bc338b
@@ -13,3 +15,19 @@ class TrackSamples(SamplePolicy):
     "Records each training sample's loss and predictions in `.stats`, without changing the fit."
 
     uses_losses, state_attrs = True, ()
+    by: Any = None
+
+    def __init__(
+        self,
+        by: Any = None,  # Groups whose mean losses go to the log: a column name, an array or a function of the item
+        *,
+        seed: int | None = None,  # Makes the sampling of the fit's other policies repeatable
+        start: float = 0.0,  # As for every policy. It records throughout
+        end: float = 1.0,
+    ) -> None:
+        super().__init__(seed=seed, start=start, end=end)
+        self.by = by
+
+    @property
+    def logs_losses_by(self) -> Any:
+        return self.by

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/tensors/graphs.ipynb #4949dc66
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,14 +52,16 @@ def entrances_of(tensors: list[Tensor]) -> list[Edge]:
     return [*map(entrance, tensors), *((tensor.grad_fn, tensor.output_nr) for tensor in tensors)]
 
 
-def edges_below(starts: Iterable[Edge], gates: Iterable[Edge] = ()) -> set[Edge]:
-    "The edges that the gradient reaches from `starts`, if it stops at the `gates`."
+def edges_below(
+    starts: Iterable[Edge], gates: Iterable[Edge] = (), through: Mapping[Edge, Edge] | None = None
+) -> set[Edge]:
+    "The edges that the gradient reaches from `starts`, if it stops at the `gates`. It passes straight `through` some."
     found, todo, stops = set(), list(starts), set(gates)
     while todo:
         edge = todo.pop()
         if edge[0] is not None and edge not in found:
             found.add(edge)
-            todo += () if edge in stops else edge[0].next_functions
+            todo += () if edge in stops else [through[edge]] if through and edge in through else edge[0].next_functions
     return found
 
 

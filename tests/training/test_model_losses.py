@@ -253,16 +253,26 @@ def test_class_weights_are_followed_though_the_first_batch_hides_them(name, plac
     torch.testing.assert_close(weights_of(trainer.model), weights_of(model), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("make", [dyn.TrackSamples, lambda: dyn.WeightSamples(WEIGHTS)])
-def test_a_loss_that_only_seemed_usual_ends_the_fit_and_is_not_recorded(make):
-    def loss(logits, labels):
-        return (F.cross_entropy(logits, labels, reduction="none") * CLASS_WEIGHTS[labels]).mean()
+def seems_usual(logits, labels):
+    return (F.cross_entropy(logits, labels, reduction="none") * CLASS_WEIGHTS[labels]).mean()
 
+
+@pytest.mark.parametrize("make", [dyn.TrackSamples, lambda: [dyn.WeightSamples(WEIGHTS), dyn.AdjustLogits()]])
+def test_a_loss_that_only_seemed_usual_ends_the_fit_and_is_not_recorded(make):
     task = TASKS["classes"]
-    trainer = task.trainer(make(), data=first_batch_of_class_0(task), model=OwnLoss(task.model(), loss), **IN_ORDER)
+    model = OwnLoss(task.model(), seems_usual)
+    trainer = task.trainer(make(), data=first_batch_of_class_0(task), model=model, **IN_ORDER)
     with pytest.raises(ValueError, match="later ones did not"):
         trainer.train()
     assert trainer.stats.epochs == 0
+
+
+def test_but_weights_alone_need_no_formula():
+    task = TASKS["classes"]
+    data, model = first_batch_of_class_0(task), OwnLoss(task.model(), seems_usual)
+    task.trainer(dyn.WeightSamples(WEIGHTS), data=data, model=model, **IN_ORDER).train()
+    expected = by_hand(task, in_steps(4), WEIGHTS * CLASS_WEIGHTS[list(data["label"])].numpy(), data)[0]
+    torch.testing.assert_close(weights_of(model), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_a_model_that_returns_tuples_and_one_that_translates():

@@ -133,33 +133,6 @@ def test_tokens_count_equally_in_a_loss_that_matches_no_formula():
     torch.testing.assert_close(mean_gradient(trainer), 1.5 * gradient_by_hand(TASKS["causal"]), rtol=1e-3, atol=1e-5)
 
 
-class Penalised(torch.nn.Module):
-    def __init__(self, size, is_apart):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net, self.apart, self.size, self.is_apart = (
-            torch.nn.Linear(2, 3),
-            torch.nn.Parameter(torch.ones(1)),
-            size,
-            is_apart,
-        )
-
-    def forward(self, x, labels):
-        penalty = (self.apart if self.is_apart else self.net.weight).square().sum()
-        return {"loss": F.cross_entropy(logits := self.net(x), labels) + self.size * penalty, "logits": logits}
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("size, is_apart", [(2e-3, False), (1e-6, True)])
-def test_a_small_term_in_the_models_loss_is_not_dropped(size, is_apart, bf16):
-    rows = [{"x": [i / 8, 1.0], "labels": i % 3} for i in range(16)]
-    policy = dyn.WeightSamples(np.ones(16))
-    trainer = SamplingTrainer(Penalised(size, is_apart), arguments(bf16=bf16), train_dataset=rows, policies=policy)
-    with pytest.raises(ValueError, match="would not reach the gradient"):
-        trainer.train()
-    assert trainer.state.global_step == 0
-
-
 @pytest.mark.parametrize("accumulate, stop_at", [(1, 2), (2, 1), (4, 0)])
 def test_a_trainers_checkpoint_from_inside_an_update_goes_on_at_its_start(accumulate, stop_at):
     class Save(hf.TrainerCallback):

@@ -13,14 +13,16 @@ import numpy as np
 from fastai.callback.core import Callback, CancelFitException
 from fastai.data.load import DataLoader
 
-from fastai_dynsample.adapters.learner.column import SamplesColumn, column_place
+from fastai_dynsample.adapters.learner.column import Columns
 from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_shared_by_fastai, own_loaders, ranks_of
 from fastai_dynsample.adapters.learner.loss import loss_of, unmix_loss
 from fastai_dynsample.adapters.learner.missed import score_missed
 from fastai_dynsample.adapters.learner.step import LearnerStep
 from fastai_dynsample.core.checks import callers
 from fastai_dynsample.core.plan import Plan
+from fastai_dynsample.core.stats import store_of
 from fastai_dynsample.data.introspect import is_a
+from fastai_dynsample.data.loss_groups import LossGroups
 from fastai_dynsample.engine.binding import refuse_repeats
 from fastai_dynsample.engine.hooks import Effect, Policy, any_does, policies_in
 from fastai_dynsample.engine.record import record_of
@@ -75,10 +77,11 @@ class LearnerAdapter:
     def __init__(self, learn: Any) -> None:
         self.learn, self.is_trial = learn, is_lr_find(learn)
         self.made_for: list[Any] = []  # The loader, its settings and the policies that `run` was made for
-        self.column: SamplesColumn | None = None
+        self.columns: Columns | None = None
         self.step: LearnerStep | None = None  # Made with the run
         self.is_training = False  # Has an epoch begun that is yet to be recorded?
         self.samples: int | None = None  # Of the latest epoch
+        self.reported: dict[str, float] = {}
 
     @classmethod
     def handle(cls, policy: Policy, learn: Any, event: str) -> None:
@@ -107,10 +110,14 @@ class LearnerAdapter:
         return [policy for policy in policies_in(self.learn.cbs) if getattr(policy, "run", True)]
 
     def before_fit(self) -> None:
-        has_table = hasattr(getattr(self.learn, "recorder", None), "metric_names")
-        if has_table and not self.is_trial and any_does(self.policies, Effect.CHANGES_BATCHES):
-            place = column_place(self.learn)
-            self.column = None if place is None else SamplesColumn(self.learn, place)
+        if self.is_trial or not hasattr(getattr(self.learn, "recorder", None), "metric_names"):
+            return
+        names = ["samples"] * any_does(self.policies, Effect.CHANGES_BATCHES)
+        ways = [policy.logs_losses_by for policy in self.policies if policy.logs_losses_by is not None]
+        loaders = own_loaders(self.learn, self.learn.dls.train) if ways else []
+        if loaders and len(loaders[0].dataset):  # The header is shown before the run is made
+            names += LossGroups(TrainingData(loaders).catalog, ways).names
+        self.columns = Columns(self.learn, names) if names else None
 
     def _make_run(self, policies: list[Policy], loaders: list[Any]) -> None:
         "Done at the first training epoch, since `before_fit` also fires for `tta` and `summary`."
@@ -156,7 +163,7 @@ class LearnerAdapter:
 
     def before_train(self) -> None:
         learn, policies = self.learn, self.policies
-        self.samples = None
+        self.samples, self.reported = None, {}
         if not policies:
             return
         loaders = own_loaders(learn)
@@ -195,7 +202,8 @@ class LearnerAdapter:
     def after_train(self) -> None:
         was_training, self.is_training = self.is_training, False
         if was_training and not self.is_trial:
-            self.samples = self.run.end_epoch()
+            self.samples, store = self.run.end_epoch(), store_of(self.run.stats)
+            self.reported = {name: value for epoch, name, value in store.reports if epoch == len(store.history) - 1}
             if isinstance(self.data.dl, DataLoader):
                 self.run.shared.loader_rng = list(self.data.dl.rng.getstate()[:2])
 
@@ -204,8 +212,8 @@ class LearnerAdapter:
         self.after_validate()
 
     def after_validate(self) -> None:
-        if self.column is not None and self.samples is not None:
-            self.column.write(self.samples)
+        if self.columns is not None and self.samples is not None:
+            self.columns.write({**self.reported, "samples": self.samples})
 
     def after_fit(self) -> None:
         self.after_train()
@@ -217,7 +225,7 @@ class LearnerAdapter:
         "Leave no trace of the fit, and no part of an epoch that did not end."
         if self.made_for:
             self.run.forget_epoch()
-        if self.column is not None:
-            self.column.remove()
+        if self.columns is not None:
+            self.columns.remove()
         for policy in policies_in(self.learn.cbs):
             record_of(policy).adapter = None

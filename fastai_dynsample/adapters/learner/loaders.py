@@ -51,10 +51,14 @@ def hide_indices(learn: Any) -> None:
         learn.dl = View(dl, lambda: (batch for _, batch in Feed(dl).batches(plan)), len(learn.dl))
 
 
-def own_loaders(learn: Any) -> list[Any]:
-    "The loaders as the user made them, with the one that is training first."
+def own_loaders(learn: Any, training: Any = None) -> list[Any]:
+    "The loaders as the user made them, with the one that is training first. Outside an epoch, name that one."
     trainer = next((cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")), None)
-    return list(trainer.old_dls) if trainer else [learn.dl, *getattr(learn.dls, "loaders", ())[1:]]
+    return (
+        list(trainer.old_dls)
+        if trainer
+        else [learn.dl if training is None else training, *getattr(learn.dls, "loaders", ())[1:]]
+    )
 
 
 def ranks_of(learn: Any) -> Ranks:

@@ -7,77 +7,23 @@ __all__ = []
 
 # %% ../../../nbs/adapters/trainer/data.ipynb #ccf80775
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch.utils import data as tud
 
-from fastai_dynsample.core.arrange import Layout
-from fastai_dynsample.core.plan import Plan, Rows, deal_like_accelerate
-from fastai_dynsample.data.aligning import values_for
-from fastai_dynsample.data.catalog import Catalog
-from fastai_dynsample.data.corrections import LABEL_KEYS
+from fastai_dynsample.adapters.trainer.catalog import TrainerCatalog
+from fastai_dynsample.adapters.trainer.joining import PLACES, Flattening, Packing, joins_samples
+from fastai_dynsample.adapters.trainer.places import Pairs, PlacedRows, Places
+from fastai_dynsample.adapters.trainer.prepared import Prepared
+from fastai_dynsample.core.arrange import Collation, Layout
+from fastai_dynsample.core.plan import Plan, deal_like_accelerate
+from fastai_dynsample.data.catalog import is_ascending
 from fastai_dynsample.data.introspect import is_a
-from fastai_dynsample.data.kinds import HuggingFaceReader
-from fastai_dynsample.data.reader import Targets
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.loading.feed import Feed
-from fastai_dynsample.tensors.generators import borrowed_rng
-
-# %% ../../../nbs/adapters/trainer/data.ipynb #0254bcc8
-class TrainerCatalog(Catalog):
-    "Samples whose labels are under one of the Trainer's keys."
-
-    @property
-    def _is_arrow(self) -> bool:
-        return isinstance(self.reader.root, HuggingFaceReader)
-
-    @cached_property
-    def _first(self) -> Any:
-        "The first sample. That of a Hugging Face dataset is read as it is stored."
-        with borrowed_rng():
-            return (self.reader.stored_inputs(np.zeros(1, np.int64)) or [])[0] if self._is_arrow else self.dataset[0]
-
-    @cached_property
-    def _key(self) -> str | None:
-        keys = self._first if isinstance(self._first, Mapping) else ()
-        return next((key for key in LABEL_KEYS if key in keys), None)
-
-    @property
-    def _is_one_a_sample(self) -> bool:
-        "Is the label a number, or a row of floats as for tags? Whole numbers in a row are those of tokens."
-        label = np.asarray(self._first[self._key])
-        return label.size == 1 or (label.ndim == 1 and label.dtype.kind == "f")
-
-    def _read(self) -> Targets:
-        with borrowed_rng():
-            values = values_for(self, "labels", self._key)
-        return Targets(values, self.vocab if values.dtype.kind in "iu" else None, claimed=True)
-
-    @cached_property
-    def vocab(self) -> list[Any] | None:
-        if not self._is_arrow or self._key is None:
-            return super().vocab
-        feature = self.reader.root.dataset.features[self._key]
-        names: list[Any] | None = getattr(getattr(feature, "feature", feature), "names", None)
-        return names
-
-    @cached_property
-    def stored(self) -> Targets | None:
-        if not self._is_arrow:
-            return super().stored
-        return self._read() if self._key and self._is_one_a_sample else None
-
-    @cached_property
-    def targets(self) -> Targets:
-        if self._key is None:
-            return super().targets
-        if not self._is_one_a_sample:
-            raise ValueError(f"`{self._key}` has a label for each token, not one for each sample. Pass `labels=`.")
-        return self.stored or self._read()
 
 # %% ../../../nbs/adapters/trainer/data.ipynb #c3175484
 @dataclass(eq=False)
@@ -86,8 +32,8 @@ class RestOfEpoch:
 
     dataset: Any
     length: int
-    source: Iterator[tuple[Rows, Any]] = field(default_factory=lambda: iter(()))
-    handed: deque[Rows] = field(default_factory=deque)
+    source: Iterator[tuple[PlacedRows, Any]] = field(default_factory=lambda: iter(()))
+    handed: deque[PlacedRows] = field(default_factory=deque)
 
     def __len__(self) -> int:
         return self.length
@@ -98,7 +44,7 @@ class RestOfEpoch:
             yield batch
 
 
-def _sampler_of(loader: Any) -> tuple[Any, Any]:
+def _sampler_of(loader: Any, trainer: str) -> tuple[Any, Any]:
     "The batch sampler and the sampler of a loader that Accelerate has prepared."
     batches = getattr(loader, "batch_sampler", None)
     if is_a(loader, "DataLoaderDispatcher", package="accelerate") or getattr(batches, "split_batches", False):
@@ -117,32 +63,77 @@ def _sampler_of(loader: Any) -> tuple[Any, Any]:
     )
     if not is_plain or getattr(sampler, "replacement", False) or len(sampler) != len(loader.dataset):
         raise ValueError(
-            f"The policies choose the samples, so they cannot follow the loader's {type(sampler or loader).__name__}. "
-            "Use a `train_sampling_strategy` of 'random', 'sequential' or 'group_by_length', and no other sampler."
+            f"The policies choose the samples, so they cannot follow the {type(sampler or loader).__name__} of "
+            f"{trainer}. Use a `train_sampling_strategy` of 'random', 'sequential' or 'group_by_length', and no "
+            "other sampler."
         )
     return batches, sampler
 
 
-class TrainerData:
-    "The Trainer's own `loader`, and the `dataset` that it was made from."
+class _Twin:
+    "The `loader`, with another dataset and collate function."
 
-    def __init__(self, loader: Any, dataset: Any, world: int) -> None:
-        batches, self.sampler = _sampler_of(loader)
+    def __init__(self, loader: Any, dataset: Any, collate_fn: Callable[[list[Any]], Any]) -> None:
+        self.loader, self.dataset, self.collate_fn = loader, dataset, collate_fn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+
+def has_pairs(trainer: Any) -> bool:
+    collators = "DataCollatorForPreference", "DataCollatorForVisionPreference"
+    return is_a(trainer, "DPOTrainer", package="trl") or is_a(trainer.data_collator, *collators, package="trl")
+
+
+class TrainerData:
+    "The `loader` of a `trainer`, and the `dataset` that it was made from. TRL may have `prepared` that."
+
+    def __init__(self, trainer: Any, loader: Any, dataset: Any, prepared: Prepared | None, world: int) -> None:
+        batches, self.sampler = _sampler_of(loader, type(trainer).__name__)
+        self.prepared, self.kind = prepared, Pairs if has_pairs(trainer) else Places
+        room, collator = prepared.room if prepared else None, trainer.data_collator
+        joins = bool(room) or (len(dataset) > 0 and joins_samples(loader))
+        pads_to = (getattr(collator, "pad_to_multiple_of", None) or 1) * self.kind(1).rows
+        collation = Collation(joins, room, pads_to, min(1, batches.batch_size / trainer.args.train_batch_size))
         lengths = np.array(list(self.sampler.lengths)) if hasattr(self.sampler, "lengths") else None
         shuffle = not isinstance(self.sampler, tud.SequentialSampler)
-        self.layout = Layout(batches.batch_size, shuffle, batches.drop_last, world, lengths, lengths is not None)
-        self.catalog, self.feed = TrainerCatalog(dataset), Feed(loader, counts_rows=False)
-        self.feed.catalog = self.catalog
+        self.stock = Layout(batches.batch_size, shuffle, batches.drop_last, world, lengths, lengths is not None)
+        self.layout = replace(self.stock, collation=collation)
         is_repeatable = not shuffle or hasattr(self.sampler, "set_epoch")
         self.has_own_order = is_repeatable and len(loader) > 0  # Else each epoch is planned
+        self.catalog, loaded, self.per_row = TrainerCatalog(dataset), loader.dataset, 1.0
+        if prepared is not None:
+            self._follow(prepared)
+            loaded = prepared.for_loading(loaded)
+        self.catalog.most_tokens = getattr(collator, "max_length", None) if self.kind is Pairs else None
+        collate = (
+            Packing(loader.collate_fn, room) if room else Flattening(loader.collate_fn) if joins else loader.collate_fn
+        )
+        self.feed = Feed(_Twin(loader, loaded, collate), counts_rows=False)
+        self.feed.catalog = self.catalog
+
+    def _follow(self, prepared: Prepared) -> None:
+        "Plan the user's own rows."
+        self.catalog, layout = TrainerCatalog(prepared.with_all_columns(), prepared.members), self.layout
+        self.per_row = len(self.catalog.pool) / len(prepared.result)
+        lengths = None if layout.lengths is None or prepared.room else layout.lengths[prepared.at]
+        shuffle = layout.shuffle or not is_ascending(prepared.rows)
+        self.layout = replace(
+            layout, shuffle=shuffle, lengths=lengths, drop_last=layout.drop_last and not prepared.room
+        )
 
     def own_order(self, number: int) -> Plan:
-        "The batches that the stock Trainer has in epoch `number`."
-        if self.layout.shuffle:
+        "The batches that the stock trainer has in epoch `number`."
+        stock = self.stock
+        if stock.shuffle:
             self.sampler.set_epoch(number)
-        layout = self.layout
-        return deal_like_accelerate(np.fromiter(self.sampler, np.int64), layout.bs, layout.drop_last, layout.world)
+        plan = deal_like_accelerate(np.fromiter(self.sampler, np.int64), stock.bs, stock.drop_last, stock.world)
+        return plan if self.prepared is None else self.prepared.in_samples(plan)
 
-    def batches(self, plan: Plan, rank: int, first: int) -> Generator[tuple[Rows, Any], None, None]:
+    def batches(
+        self, plan: Plan, rank: int, first: int, send: Callable[[Any], Any]
+    ) -> Generator[tuple[PlacedRows, Any], None, None]:
         "Those of `plan`, from step `first` on. It is lazy, since the Trainer has yet to restore the generators."
-        yield from self.feed.batches(plan, rank, None, Bookmark.at(first))
+        for rows, batch in self.feed.batches(plan, rank, None, Bookmark.at(first)):
+            places = batch.pop(PLACES) if self.layout.collation.joins else None
+            yield PlacedRows(**vars(rows), places=places or self.kind(len(rows.idx))), send(batch)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/adapters/trainer/model_step.ipynb #9ae6b49a
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -15,75 +15,57 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_dynsample.adapters.trainer.recipes import (
-    GivenRecipe,
+from fastai_dynsample.adapters.trainer.output_graph import OutputGraph, ways_through_ddp
+from fastai_dynsample.adapters.trainer.outputs import (
+    IGNORED,
+    Batch,
     Inputs,
-    Recipe,
-    Watch,
-    are_the_inputs,
+    changing_outputs,
+    log_probs_of,
     logits_of,
     own_loss,
-    recipes_for,
-    totals,
 )
+from fastai_dynsample.adapters.trainer.pairs import PairRecipe, followed
+from fastai_dynsample.adapters.trainer.places import PlacedRows
+from fastai_dynsample.adapters.trainer.recipes import GivenRecipe, Recipe, are_the_inputs, recipes_for
+from fastai_dynsample.adapters.trainer.watch import Watch
+from fastai_dynsample.adapters.trainer.weighing import Weigher, tells
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Plan, Rows
+from fastai_dynsample.core.stats import store_of
 from fastai_dynsample.engine.hooks import wish_for_losses
 from fastai_dynsample.engine.run import Run
 from fastai_dynsample.measure.divisors import Divisor
 from fastai_dynsample.measure.gates import Gates
 from fastai_dynsample.measure.loss_graph import SIGMOID, SOFTMAX, is_mean_over_labels, saved_weights
 from fastai_dynsample.measure.pulls import with_pulls
-from fastai_dynsample.measure.reach import check_trainers_loss, trains_more_than
 from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.measure.scaling import StepScale, needs_scale
-from fastai_dynsample.tensors.graphs import Edge, entrance
-from fastai_dynsample.tensors.walking import mapped, plain, take_rows, tensors_in
+from fastai_dynsample.measure.scores import WorkedOut
+from fastai_dynsample.tensors.walking import mapped, plain, take_rows
 
 # %% ../../../nbs/adapters/trainer/model_step.ipynb #8372bfef
-_NO_RECIPE = (
+_NO_FORMULA = (
     "The loss is not the cross-entropy, squared error or binary cross-entropy of the model's `logits` and the batch's "
-    "`labels`, so each row's loss is not known. Subclass SamplingTrainer, and give it in `sample_losses`."
+    "`labels`"
 )
+_GIVE_THE_LOSSES = "so each sample's loss is not known. Subclass the trainer, and give it in `sample_losses`."
 _STRAYED = (
     "The first batch's loss matched a known formula, but later ones did not. So the losses and weights since then "
-    "were wrong, and the fit ends here. Subclass SamplingTrainer, and give each row's loss in `sample_losses`."
+    "were wrong, and the fit ends here. Subclass the trainer, and give each sample's loss in `sample_losses`."
 )
-
-
-@dataclass(eq=False)
-class _Batch:
-    "One batch, and what the hook has seen of it."
-
-    rows: Rows
-    inputs: Inputs
-    items: Any  # The labels of a whole update, if the Trainer has counted them
-    weights: Array | None
-    outputs: Any = None  # Of the model's first call
-    trained_on: Any = None  # Those, as the loss got them
-    gates: set[Edge] = field(default_factory=set)
-    ungated: set[Edge] = field(default_factory=set)  # What the loss must not reach but through a gate
+_NO_LOGITS = "TRL gives no logits. `audit_data(trainer)` finds the answers that do not fit their prompts."
 
 
 @dataclass(frozen=True)
 class TrainerLoss:
-    "What the user has told the Trainer of the loss."
+    "What the user has told the trainer of the loss."
 
     smoothing: float
     function: Callable[..., Any] | None  # Its `compute_loss_func`
     sample_losses: Callable[[Any, Inputs], Any] | None
-
-
-def _tells(loss: Tensor) -> bool:
-    "Can a recipe be checked against it? Not if the batch has no labels, or has overflowed."
-    return bool(loss.isfinite().all() and loss.any())
-
-
-def _has_side_term(loss: Tensor, outputs: Any, row_losses: list[Tensor]) -> bool:
-    "Does the model give a second number like its `loss`, or does that train something that the rows do not?"
-    others = [part for part in tensors_in(outputs) if part is not loss and part.requires_grad]
-    has_second = any(part.shape == loss.shape and part is not logits_of(outputs) for part in others)
-    return has_second or trains_more_than(loss, [*others, *row_losses])
+    is_dft: bool = False
+    of_pairs: PairRecipe | None = None
 
 # %% ../../../nbs/adapters/trainer/model_step.ipynb #4d969083
 class ModelStep:
@@ -93,19 +75,21 @@ class ModelStep:
         self, run: Run, loss: TrainerLoss, autocast: torch.dtype | None, devices: int, load: Callable[[Array], Inputs]
     ) -> None:
         "`load` makes a batch of any samples."
-        self.run, self.smoothing, self.loss_func, given = run, loss.smoothing, loss.function, loss.sample_losses
+        self.run, self.loss = run, loss
         self.scale = StepScale(run.team.catalog, lambda idx: self.labelling.target(load(idx)))
         self.labelling = Recipe(None)  # Gives the labels that the loss divides by
-        self.has_tried_trained = self.knows_scale = self.knows_pulls = False
-        self.given = None if given is None else GivenRecipe(None, function=given)
+        self.has_tried_trained = self.knows_scale = self.knows_pulls = self.has_stepped = False
+        self.given = None if loss.sample_losses is None else GivenRecipe(None, function=loss.sample_losses)
         self.uses_losses = wish_for_losses(run.policies)
         self.no_losses = "Set `uses_losses = True` on the policy."
-        self.trained, self.own = Watch(autocast, devices), Watch(autocast, 1)  # The training loss, and the model's own
-        self.has_tried_own = self.has_checked_gates = False
+        self.weigher, self.trained = (
+            Weigher(self.given, autocast, devices, run.shifter.is_needed),
+            Watch(autocast, devices),
+        )
         self.recorded: Rows | None = None  # The latest batch
 
     def __call__(
-        self, compute: Callable[[], Tensor], model: nn.Module, rows: Rows, inputs: Inputs, items: Any
+        self, compute: Callable[[], Tensor], model: nn.Module, rows: PlacedRows, inputs: Inputs, items: Any
     ) -> Tensor:
         "The loss that `compute` gives when it runs `model` on the `inputs`."
         run = self.run
@@ -113,28 +97,44 @@ class ModelStep:
         weights, plan = run.epoch.weights(rows, rows.among_real), run.epoch.draft.plan
         if weights is None and (run.has_own_weights or run.shifter.is_needed):
             weights = np.ones(len(rows.idx), np.float32)  # So that what would fail later fails now
-        batch = _Batch(rows, dict(inputs), items, weights)
-        with model.register_forward_hook(partial(self._on_output, batch)):
-            loss = compute()
+        batch = Batch(rows, dict(inputs), items, weights)
+        with changing_outputs(model, partial(self._on_output, batch)):
+            loss = self.weigher.finished(batch, compute())
         if rows is not self.recorded:  # SAM and its like run a batch twice
             run.record(rows.step, rows, partial(self._report, batch, loss))
         self.recorded = rows
         return loss if plan is None else self._scaled(batch, plan, loss)
 
-    def _scaled(self, batch: _Batch, plan: Plan, loss: Tensor) -> Tensor:
+    def after_backward(self) -> None:
+        "A recipe that only the gradient can confirm is refused before the first update."
+
+        def check() -> None:
+            if self.trained.compares == "gradients" and self.trained.has_strayed():
+                raise ValueError(f"{_NO_FORMULA}, {_GIVE_THE_LOSSES}")
+
+        if not self.has_stepped:
+            self.has_stepped = True
+            self.run.ranks.together(check)
+
+    def _target(self, batch: Batch) -> Any:
+        "The labels that the loss divides by, with a row for each sample."
+        target = self.labelling.target(batch.inputs)
+        return batch.places.by_sample(target, IGNORED) if getattr(target, "ndim", 0) == 2 else target
+
+    def _scaled(self, batch: Batch, plan: Plan, loss: Tensor) -> Tensor:
         "`loss`, with the step's factor on its gradient. What the Trainer logs has none."
         if not needs_scale(plan, batch.rows):
             return loss
-        if not self.knows_scale and _tells(loss):
+        if not self.knows_scale and tells(loss):
             self._find_scale(batch, loss)
-        factor = self.scale(plan, batch.rows, self.labelling.target(batch.inputs))
+        factor = self.scale(plan, batch.rows, self._target(batch))
         if factor is None:
             return loss
         gates = Gates(loss)
         gates.weigh(torch.as_tensor(factor).reshape(1), [0])
         return cast(Tensor, gates.copy)
 
-    def _find_scale(self, batch: _Batch, loss: Tensor) -> None:
+    def _find_scale(self, batch: Batch, loss: Tensor) -> None:
         "With no recipe, a loss that the model gives for token labels is taken for a mean over those."
         self.knows_scale, labels = True, batch.inputs.get("labels")
         recipe = self._any_recipe(batch, loss)
@@ -147,19 +147,25 @@ class ModelStep:
             divisor = Divisor() if has_tokens and is_usual else None
         if divisor is not None:
             self.labelling = recipe or Recipe(None, shifts=are_the_inputs(batch.inputs))
-            target = self.labelling.target(batch.inputs)
-            if len(target) == len(batch.rows.idx):  # Else its rows are joined
+            target = self._target(batch)
+            if len(target) == batch.places.n:  # Else its rows are joined in a way that is not known
                 self.scale.set_divisor(divisor, batch.rows, target)
 
-    def _any_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
-        "That of the training loss, even if no policy needs the rows' losses."
+    def _recipes(self, batch: Batch, loss: Tensor) -> list[Recipe] | str:
+        "Those that the training loss may have, or why it has none."
+        pairs = self.loss.of_pairs
+        if pairs is not None:
+            return pairs.why_not(batch) or [pairs]
+        return recipes_for(loss, batch.trained_on, batch, self.loss.smoothing, self.loss.is_dft)
+
+    def _any_recipe(self, batch: Batch, loss: Tensor) -> Recipe | None:
+        "That of the training loss, even if no policy needs the samples' losses."
         if self.trained.recipe is None and not self.has_tried_trained:
-            recipes = recipes_for(loss, batch.trained_on, batch.inputs, len(batch.rows.idx), self.smoothing)
-            self.trained.find(loss, recipes, batch.trained_on, batch.inputs, batch.items)
-            self.has_tried_trained = True
+            recipes, self.has_tried_trained = self._recipes(batch, loss), True
+            self.trained.find(loss, [] if isinstance(recipes, str) else recipes, batch.trained_on, batch)
         return self.trained.recipe
 
-    def _find_pulls(self, batch: _Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
+    def _find_pulls(self, batch: Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
         "Let the shift allow for the class weights and smoothing of `loss_func(outputs, labels)`."
         shift = self.run.upcoming().draft.logit_shift
         assert shift is not None
@@ -172,10 +178,10 @@ class ModelStep:
         facts = with_pulls(self.run.team.loss, loss_of, logits, batch.inputs.get("labels"), shift.for_tags)
         self.run.learn_loss(facts)
 
-    def _read_graph(self, batch: _Batch, loss: Tensor) -> None:
+    def _read_graph(self, batch: Batch, loss: Tensor) -> None:
         "A model's or a subclass's class weights show only in the graph of its loss."
         found = self._any_recipe(batch, loss)
-        if found is None and self.loss_func is None:
+        if found is None and self.loss.function is None:
             logits = self.run.shifter.logits_of(batch.outputs, logits_of)
             if any(saved_weights(loss, kind, logits) is not None for kind in (SOFTMAX, SIGMOID)):
                 raise ValueError(
@@ -193,90 +199,78 @@ class ModelStep:
 
     def check(self) -> None:
         "Call it before an epoch is recorded. It waits for the device."
-        if self.own.has_strayed() or self.trained.has_strayed():
+        if self.weigher.has_strayed() or self.trained.has_strayed():
             raise ValueError(_STRAYED)
 
-    def _on_output(self, batch: _Batch, model: nn.Module, args: Any, outputs: Any) -> Any:
-        changed, loss, shifter = outputs, own_loss(outputs), self.run.shifter
+    def _on_output(self, batch: Batch, outputs: Any) -> Any:
+        changed, shifter, loss_func = outputs, self.run.shifter, self.loss.function
         assert self.run.epoch is not None
-        if torch.is_grad_enabled() and (batch.weights is not None or shifter.is_needed):
-            changed = outputs if batch.weights is None else self._gated(batch, batch.weights, outputs)
-            if self._lacks_pulls and self.loss_func is not None:
-                self._find_pulls(batch, partial(self.loss_func, num_items_in_batch=batch.items), outputs)
+        if not torch.is_grad_enabled():  # As for a teacher, or the reference of DPO
+            return outputs
+        batch.through |= ways_through_ddp(outputs)
+        if batch.weights is not None:
+            changed = self.weigher.gated(batch, outputs)
+            if self._lacks_pulls and loss_func is not None:
+                self._find_pulls(batch, partial(loss_func, num_items_in_batch=batch.items), outputs)
             changed = shifter(changed, self.run.epoch.draft.logit_shift, logits_of)
-            if loss is not None and changed is not outputs:
-                changed = self._with_new_loss(batch, loss, outputs, changed)
-        if batch.outputs is None:
-            batch.outputs, batch.trained_on = outputs, changed
-        return changed
-
-    def _gated(self, batch: _Batch, weights: Array, outputs: Any) -> Any:
-        loss = own_loss(outputs)
-
-        def has_rows(part: Tensor) -> bool:
-            "One number is a term for the whole batch, unless that has one row."
-            is_one_row = len(weights) == 1 and part.numel() <= 1
-            return part is not loss and (part.shape[:1] == weights.shape or is_one_row)
-
-        gates = Gates(outputs, has_rows)
-        gates.weigh(weights, [0] * len(gates.parts))
-        batch.gates.update(filter(None, gates.edges))
-        batch.ungated.update(entrance(part) for part, edge in zip(gates.parts, gates.edges) if edge or part is loss)
-        return gates.copy
-
-    def _with_new_loss(self, batch: _Batch, loss: Tensor, outputs: Any, changed: Any) -> Any:
-        "`changed`, with a `loss` that is made from its logits, if the recipe is known."
-        if not self.has_tried_own and _tells(loss):
-            recipes = [*filter(None, [self.given]), *recipes_for(loss, outputs, batch.inputs, len(batch.rows.idx), 0.0)]
-            given = [] if self.given is None else [self.given.terms(outputs, batch.inputs)[0]]
-            if len(batch.rows.idx) == 1 or not _has_side_term(loss, outputs, given):
-                self.own.find(loss, recipes, outputs, batch.inputs, batch.items)
-            self.has_tried_own = True
-        recipe = self.own.recipe
-        if recipe is None:
+            changed = self.weigher.with_new_loss(batch, outputs, changed)
+        if batch.outputs is not None:
             return changed
-        sums, counts = terms = recipe.terms(changed, batch.inputs)
-        with torch.no_grad():  # The model's own loss shows what it has divided by
-            terms = recipe.terms(outputs, batch.inputs) if self.run.shifter.is_needed else terms
-            self.own.add(loss, *terms, batch.inputs, batch.items)
-            before = totals(terms[0], loss)
-            scale = torch.where(before > 0, loss / before, 1 / totals(counts, loss).clamp(min=1))
-        return mapped(changed, lambda part: totals(sums, loss) * scale if part is loss else part)
+        batch.outputs, batch.trained_on = outputs, changed
+        is_followed = self.loss.of_pairs is not None and self.given is None and self.uses_losses is not False
+        return followed(changed, batch) if is_followed else changed
 
-    def _find_recipe(self, batch: _Batch, loss: Tensor) -> Recipe | None:
+    def _has_side_terms(self, batch: Batch, loss: Tensor) -> bool:
+        graph = OutputGraph(batch.outputs, batch.through)
+        return graph.has_only_side_terms(loss) and graph.goes_around(loss)
+
+    def _find_recipe(self, batch: Batch, loss: Tensor) -> Recipe | None:
         "Until a batch tells, any recipe that suits will do: it has no finite loss to record."
-        recipes = recipes_for(loss, batch.trained_on, batch.inputs, len(batch.rows.idx), self.smoothing)
-        if recipes and not _tells(loss):
-            return recipes[0]
-        if self.trained.find(loss, recipes, batch.trained_on, batch.inputs, batch.items) is None:
-            if self.uses_losses or self.run.has_recorded:
-                raise ValueError(_NO_RECIPE)
-            self.uses_losses, self.no_losses = False, _NO_RECIPE
-        return self.trained.recipe
+        recipes, watch, run = self._recipes(batch, loss), self.trained, self.run
+        is_needed = self.uses_losses or run.has_recorded
+        if not isinstance(recipes, str):
+            first = recipes[0]
+            if not tells(loss):
+                return first
+            if isinstance(first, PairRecipe) and not first.adds_up(batch.outputs):
+                watch.assume(first, compares=None)
+            elif (is_needed or "loss" in store_of(run.stats).wanted) and self._has_side_terms(batch, loss):
+                watch.assume(first, compares="gradients")
+            else:
+                watch.find(loss, recipes, batch.trained_on, batch)
+        if watch.recipe is None:
+            why = f"{recipes if isinstance(recipes, str) else _NO_FORMULA}, {_GIVE_THE_LOSSES}"
+            if is_needed:
+                raise ValueError(why)
+            self.uses_losses, self.no_losses = False, why
+        return watch.recipe
 
-    def _report(self, batch: _Batch, loss: Tensor) -> BatchResult:
-        if batch.weights is not None and not self.has_checked_gates and _tells(loss):
-            is_strict = self.run.has_own_weights or self.run.shifter.is_needed
-            check_trainers_loss(loss, batch.gates, batch.ungated, is_strict)
-            self.has_checked_gates = True
-        labels, idx = batch.inputs.get("labels"), batch.rows.idx
-        if not self.run.has_recorded:
-            self.run.team.catalog.check_labels(idx, labels)
-        if self.run.shifter.is_needed and not self.knows_pulls and _tells(loss):
+    def _report(self, batch: Batch, loss: Tensor) -> BatchResult:
+        run, watch, labels = self.run, self.trained, batch.inputs.get("labels")
+        self.weigher.check(batch, loss, is_strict=run.has_own_weights or run.shifter.is_needed)
+        if not run.has_recorded:
+            run.team.catalog.check_labels(batch.rows.idx, labels)
+        if run.shifter.is_needed and not self.knows_pulls and tells(loss):
             self._read_graph(batch, loss)
-        known = self.given or self.trained.recipe
-        recipe = None if self.uses_losses is False else known or self._find_recipe(batch, loss)
+        recipe = None if self.uses_losses is False else self.given or watch.recipe or self._find_recipe(batch, loss)
         logits, target = logits_of(batch.outputs), labels if recipe is None else recipe.target(batch.inputs)
         pred, yb = batch.outputs if logits is None else logits, () if target is None else (target,)
         if recipe is None:
             return BatchResult(None, pred, yb, no_losses=self.no_losses, no_scores=self.no_losses, target=labels)
         with torch.no_grad():
-            sums, counts = terms = recipe.terms(batch.outputs, batch.inputs)
-            if recipe is self.trained.recipe:
-                terms = recipe.terms(batch.trained_on, batch.inputs) if self.run.shifter.is_needed else terms
-                self.trained.add(loss, *terms, batch.inputs, batch.items)
-        if len(sums) != len(idx):
-            raise ValueError(f"`sample_losses` gave {len(sums)} losses for a batch of {len(idx)} rows.")
-        losses = sums / counts.clamp(min=1)
-        no_scores = "" if yb and logits is not None else "the model has no `logits`, or the batch no `labels`."
-        return BatchResult(losses, pred, yb, loss_func=recipe.loss_func, no_scores=no_scores, target=labels)
+            terms = recipe.terms(batch.outputs, batch)
+            if recipe is watch.recipe and watch.compares == "values":
+                watch.add(loss, recipe.terms(batch.trained_on, batch) if run.shifter.is_needed else terms, batch)
+            elif recipe is watch.recipe and watch.compares == "gradients":
+                watch.probe(batch, OutputGraph(batch.outputs, batch.through).sources[0])
+            scores = terms.scores and terms.scores()
+        result = BatchResult(
+            terms.sums / terms.counts.clamp(min=1), pred, yb, loss_func=recipe.loss_func, target=labels
+        )
+        if scores is not None:
+            result.logits, result.scorer = lambda _: scores, WorkedOut()
+        elif log_probs_of(batch.outputs) is not None:
+            result.no_scores = _NO_LOGITS
+        elif logits is None or not yb:
+            result.no_scores = "the model has no `logits`, or the batch no `labels`."
+        return result

@@ -5,41 +5,33 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/adapters/trainer/recipes.ipynb #323b020e
-from collections.abc import Callable, Mapping
+# %% ../../../nbs/adapters/trainer/recipes.ipynb #88231e1c
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from fastai.losses import CrossEntropyLossFlat
 from torch import Tensor, nn
 
+from fastai_dynsample.adapters.trainer.outputs import IGNORED, Batch, Inputs, log_probs_of, logits_of
+from fastai_dynsample.adapters.trainer.places import Joined
+from fastai_dynsample.adapters.trainer.tokens import next_labels, position_scores, token_losses
 from fastai_dynsample.measure.divisors import Divisor
-from fastai_dynsample.measure.loss_graph import SIGMOID, SOFTMAX, saved_smoothing, saved_weights
-from fastai_dynsample.tensors.walking import tensors_in
+from fastai_dynsample.measure.loss_graph import SIGMOID, SOFTMAX, has_node, saved_smoothing, saved_weights
 
-# %% ../../../nbs/adapters/trainer/recipes.ipynb #dbbe7330
-IGNORED = -100
-Inputs = Mapping[str, Any]
+# %% ../../../nbs/adapters/trainer/recipes.ipynb #09f8338d
+class Terms(NamedTuple):
+    "Of each sample."
 
-
-def own_loss(outputs: Any) -> Tensor | None:
-    "The loss that the model has worked out itself, if any. Under `DataParallel` it has a value for each device."
-    if isinstance(outputs, Mapping):
-        return outputs.get("loss")
-    return outputs[0] if isinstance(outputs, tuple | list) and getattr(outputs[0], "ndim", None) == 0 else None
+    sums: Tensor
+    counts: Tensor
+    scores: Callable[[], Tensor] | None = None  # Of its tokens
 
 
-def logits_of(outputs: Any) -> Any:
-    "The `logits` of a dict, or the first tensor of a tuple that is not its loss."
-    if isinstance(outputs, Mapping):
-        return outputs.get("logits")
-    return next((part for part in tensors_in(outputs) if part.ndim), None)
-
-# %% ../../../nbs/adapters/trainer/recipes.ipynb #af66eb78
 @dataclass(frozen=True, eq=False)
 class Recipe:
     "A loss that has a term for each label."
@@ -51,22 +43,35 @@ class Recipe:
     def target(self, inputs: Inputs) -> Any:
         "The labels, lined up with the outputs."
         labels = inputs.get("shift_labels", inputs.get("labels"))
-        return F.pad(labels[..., 1:], (0, 1), value=IGNORED) if self.shifts and "shift_labels" not in inputs else labels
+        return next_labels(labels) if self.shifts and "shift_labels" not in inputs else labels
 
-    def terms(self, outputs: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        "The sum of each row's terms, and their number."
-        logits = logits_of(outputs).float()
-        target = self.target(inputs).to(logits.device)
-        if isinstance(self.loss_func, CrossEntropyLossFlat):
-            each = self.loss_func.func(logits.flatten(0, -2), target.flatten().long()).view(len(target), -1)
-            return each.sum(1), (target != IGNORED).reshape(each.shape).sum(1)
-        each = self.loss_func(logits.reshape(len(target), -1), target.reshape(len(target), -1).float())
-        return each.sum(1), each.new_full(each.shape[:1], each.shape[1])
+    @property
+    def _has_classes(self) -> bool:
+        return isinstance(self.loss_func, CrossEntropyLossFlat)
+
+    def flat(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        "The outputs and the labels, as `each` takes them."
+        logits = logits_of(outputs)
+        target = self.target(batch.inputs).to(logits.device)
+        if self._has_classes:
+            return logits.flatten(0, -2), target.flatten().long()
+        return logits.reshape(len(target), -1), target.reshape(len(target), -1).float()
+
+    def each(self, values: Tensor, target: Tensor) -> Tensor:
+        "The terms."
+        terms: Tensor = (self.loss_func.func if self._has_classes else self.loss_func)(values.float(), target)
+        return terms
+
+    def terms(self, outputs: Any, batch: Batch) -> Terms:
+        values, target = self.flat(outputs, batch)
+        each = self.each(values, target).view(batch.places.n, -1)
+        is_counted = target != IGNORED if self._has_classes else torch.ones_like(each)
+        return Terms(each.sum(1), is_counted.reshape(each.shape).sum(1))
 
     @property
     def divisor(self) -> Divisor | None:
         "What torch's mean divides by, if the labels decide that."
-        return Divisor(self.loss_func.func.weight) if isinstance(self.loss_func, CrossEntropyLossFlat) else None
+        return Divisor(self.loss_func.func.weight) if self._has_classes else None
 
     def class_weights(self, inputs: Inputs) -> Tensor | None:
         "The sum of each row's, if there are any."
@@ -75,6 +80,55 @@ class Recipe:
             return None
         return divisor.of_rows(self.target(inputs).to(divisor.weights.device))
 
+# %% ../../../nbs/adapters/trainer/recipes.ipynb #6f7c3f34
+@dataclass(frozen=True, eq=False)
+class TokenRecipe(Recipe):
+    "The cross-entropy at each position."
+
+    def _lined_up(self, logits: Tensor, inputs: Inputs) -> tuple[Tensor, int]:
+        "The target, and the length of the soft prompt that PEFT has put before the tokens."
+        key = "shift_labels" if "shift_labels" in inputs else "labels"
+        extra = logits.shape[1] - inputs[key].shape[1]
+        return self.target({key: F.pad(inputs[key].to(logits.device), (extra, 0), value=IGNORED)}), extra
+
+    def flat(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits = logits_of(outputs)
+        return logits.flatten(0, 1), self._lined_up(logits, batch.inputs)[0].flatten().long()
+
+    def terms(self, outputs: Any, batch: Batch) -> Terms:
+        logits, places, stock = logits_of(outputs), batch.places, self.loss_func.func
+        target, extra = self._lined_up(logits, batch.inputs)
+        if torch.is_grad_enabled():
+            each, scores = self.each(*self.flat(outputs, batch)).view(target.shape), None
+        else:
+            each, gaps = token_losses(logits, target, stock.weight, stock.label_smoothing)
+            scores = partial(position_scores, logits.detach(), target, gaps, places, extra)
+        return Terms(places.by_sample(each, 0).sum(1), (places.by_sample(target, IGNORED) != IGNORED).sum(1), scores)
+
+
+@dataclass(frozen=True, eq=False)
+class LogProbRecipe(Recipe):
+    "That of TRL's `SFTTrainer`."
+
+    is_dft: bool = False  # Is each term multiplied by its label's probability?
+
+    def flat(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        return log_probs_of(outputs).reshape(-1, 1), torch.where(outputs["label_mask"], 0, IGNORED).flatten()
+
+    def each(self, values: Tensor, target: Tensor) -> Tensor:
+        logs = values[:, 0].float()  # They are 0 where there is no label
+        return -logs * logs.detach().exp() if self.is_dft else -logs
+
+    def terms(self, outputs: Any, batch: Batch) -> Terms:
+        is_labelled, last = outputs["label_mask"], (0, int("shift_labels" not in batch.inputs))
+        each = self.each(*self.flat(outputs, batch)).view(is_labelled.shape)
+        sums, counts = (batch.places.by_sample(F.pad(part, last), 0).sum(1) for part in (each, is_labelled.long()))
+        return Terms(sums, counts)
+
+    @property
+    def divisor(self) -> Divisor:
+        return Divisor()
+
 
 @dataclass(frozen=True, eq=False)
 class GivenRecipe(Recipe):
@@ -82,39 +136,17 @@ class GivenRecipe(Recipe):
 
     function: Callable[[Any, Inputs], Any] | None = None
 
-    def terms(self, outputs: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def terms(self, outputs: Any, batch: Batch) -> Terms:
         assert self.function is not None
-        losses = self.function(outputs, inputs)
+        losses = self.function(outputs, batch.inputs)
         if not isinstance(losses, Tensor) or losses.ndim != 1:
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-            raise ValueError(f"`sample_losses` must give a tensor with one loss for each row, got {got}.")
-        return losses.float(), torch.ones_like(losses)
+            raise ValueError(f"`sample_losses` must give a tensor with one loss for each sample, got {got}.")
+        if len(losses) != batch.places.n:
+            raise ValueError(f"`sample_losses` gave {len(losses)} losses for a batch of {batch.places.n} samples.")
+        return Terms(losses.float(), torch.ones_like(losses))
 
-# %% ../../../nbs/adapters/trainer/recipes.ipynb #b4525fd3
-def recipes_for(loss: Tensor, outputs: Any, inputs: Inputs, bs: int, smoothing: float) -> list[Recipe]:
-    "The usual losses that suit the graph of `loss`, and the shapes of a batch of `bs` rows."
-    logits, labels = logits_of(outputs), Recipe(None).target(inputs)
-    if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape[:1] == (bs,)):
-        return []
-    if logits.numel() == labels.numel():
-        pos_weight = saved_weights(loss, SIGMOID, logits)
-        binary = nn.BCEWithLogitsLoss(reduction="none", pos_weight=pos_weight)
-        return [Recipe(nn.MSELoss(reduction="none")), Recipe(binary)]
-    if labels.is_floating_point() or logits.shape[:-1].numel() != labels.numel():
-        return []
-    make = partial(CrossEntropyLossFlat, reduction="none", weight=saved_weights(loss, SOFTMAX, logits))
-    smoothings = dict.fromkeys((smoothing, saved_smoothing(loss, logits.shape[-1]), 0.0))
-    shifting = (False, True) if logits.ndim > 2 else (False,)  # Only tokens can predict the next
-    return [Recipe(make(label_smoothing=eps), shifts, eps > 0) for eps, shifts in product(smoothings, shifting)]
-
-# %% ../../../nbs/adapters/trainer/recipes.ipynb #d5928d94
-def totals(values: Tensor, like: Tensor) -> Tensor:
-    "The sum of the rows' `values`, for each device that has a value in the loss `like`."
-    if not like.ndim:
-        return values.sum()
-    return torch.stack([part.sum() for part in values.chunk(like.numel())]).reshape(like.shape)
-
-
+# %% ../../../nbs/adapters/trainer/recipes.ipynb #0b3c9da2
 def are_the_inputs(inputs: Inputs) -> bool:
     "Are the labels a copy of the tokens, as for a model that predicts the next?"
     labels, tokens = inputs.get("labels"), inputs.get("input_ids")
@@ -123,66 +155,35 @@ def are_the_inputs(inputs: Inputs) -> bool:
     return bool(((labels == tokens) | (labels == IGNORED)).all())
 
 
-_EXACT, _IN_HALF = 1e-4, 0.03  # The share by which a recipe may miss a loss in single precision, and in half
-_WAITING = 64  # Batches are compared in runs, since small operations cost less with a warm cache
-
-
-class Watch:
-    "Finds the recipe of one loss, and adds up on the device how far the later batches miss it."
-
-    def __init__(self, autocast: torch.dtype | None, world: int) -> None:
-        "With a `world`, the loss may be that many times a mean: the Trainer undoes the devices' mean of gradients."
-        self.autocast, self.factors, self.tolerance = autocast, {1, world}, _EXACT
-        self.mean_over: str | None = None  # 'terms' and their class weights, or 'rows'. None for a sum
-        self.recipe: Recipe | None = None
-        self.waiting: list[tuple[Any, ...]] = []  # Arguments of `_misses`
-        self.sums: Tensor | None = None  # Of the misses, and of the losses
-
-    def _allow_for_rounding(self, loss: Tensor, logits: Any) -> None:
-        "Autocast computes a loss in single precision, so a small term of the user's is not taken for its rounding."
-        was_cast_up = self.autocast is not None and torch.equal(loss.to(self.autocast).float(), loss.float())
-        if was_cast_up or any(part.dtype in (torch.float16, torch.bfloat16) for part in tensors_in([loss, logits])):
-            self.tolerance = _IN_HALF
-        elif self.autocast is not None and not loss.is_cpu:  # There, cross-entropy may round each term first
-            self.tolerance = max(_EXACT, torch.finfo(self.autocast).eps / 2)
-
-    def _misses(self, loss: Tensor, sums: Tensor, counts: Tensor, weights: Tensor | None, items: Any) -> Tensor:
-        "Of a sum, and of a mean over the rows, the terms, any class weights and the `items` of a whole update."
-        total, sizes = totals(sums, loss), (torch.ones_like(sums), counts, weights)
-        made = [total, *(total / totals(size, loss) for size in sizes if size is not None)]
-        made += [] if items is None else [total / (items.flatten()[0] if isinstance(items, Tensor) else items)]
-        options = torch.stack([value * factor for value in made for factor in self.factors])
-        misses = (options - loss).abs().reshape(len(made), len(self.factors), -1).sum(2)
-        return misses.nan_to_num(torch.inf, torch.inf).amin(1)
-
-    @torch.no_grad()
-    def find(self, loss: Tensor, recipes: list[Recipe], outputs: Any, inputs: Inputs, items: Any) -> Recipe | None:
-        self._allow_for_rounding(loss, logits_of(outputs))
-        misses = {
-            r: self._misses(loss, *r.terms(outputs, inputs), r.class_weights(inputs), items).cpu() for r in recipes
-        }
-        limit, shifts = self.tolerance * float(loss.abs().sum()), are_the_inputs(inputs)
-        near = [recipe for recipe in recipes if misses[recipe].min() < limit]
-        self.recipe = min(near, key=lambda r: (r.shifts != shifts, not r.smooths, float(misses[r].min())), default=None)
-        if self.recipe is not None:
-            _, over_rows, *over_terms = (misses[self.recipe] < limit).tolist()
-            self.mean_over = "terms" if any(over_terms) else "rows" if over_rows else None
-        return self.recipe
-
-    def add(self, loss: Tensor, sums: Tensor, counts: Tensor, inputs: Inputs, items: Any) -> None:
-        "The loss is copied, since the Trainer may scale it in place."
-        assert self.recipe is not None
-        self.waiting.append((loss.detach().clone(), sums.detach(), counts, self.recipe.class_weights(inputs), items))
-        if len(self.waiting) == _WAITING:
-            self._compare()
-
-    def _compare(self) -> None:
-        if self.waiting:
-            pairs = torch.stack([torch.stack([self._misses(*b).min(), b[0].float().abs().sum()]) for b in self.waiting])
-            sums = torch.where(pairs.isfinite().all(1, keepdim=True), pairs, 0).sum(0)
-            self.sums, self.waiting = sums if self.sums is None else self.sums + sums, []
-
-    def has_strayed(self) -> bool:
-        self._compare()
-        missed, whole = (0, 0) if self.sums is None else self.sums.tolist()
-        return missed > self.tolerance * whole
+def recipes_for(loss: Tensor, outputs: Any, batch: Batch, smoothing: float, is_dft: bool = False) -> list[Recipe] | str:
+    "The usual losses that suit the graph of `loss` and the batch's shapes, the likeliest first. Or why none does."
+    logits, labels, places = logits_of(outputs), Recipe(None).target(batch.inputs), batch.places
+    if not isinstance(labels, Tensor):
+        return "The batch has no `labels`"
+    if labels.shape[:1] != (places.rows,):
+        return (
+            f"The collator gives {places.n} samples `labels` of shape {tuple(labels.shape)}, in an order that is not "
+            "known"
+        )
+    if log_probs_of(outputs) is not None:
+        return [LogProbRecipe(None, True, is_dft=each) for each in dict.fromkeys((is_dft, False))]
+    if not isinstance(logits, Tensor):
+        return "The model returns no `logits`"
+    unsuited = (
+        f"No known loss takes `logits` of shape {tuple(logits.shape)} and `labels` of shape {tuple(labels.shape)}"
+    )
+    if logits.numel() == labels.numel() and not isinstance(places, Joined):
+        binary = nn.BCEWithLogitsLoss(reduction="none", pos_weight=saved_weights(loss, SIGMOID, logits))
+        return [Recipe(nn.MSELoss(reduction="none")), Recipe(binary)][:: -1 if has_node(loss, SIGMOID) else 1]
+    has_tokens = (
+        (logits.ndim, labels.ndim) == (3, 2) and len(logits) == len(labels) and logits.shape[1] >= labels.shape[1]
+    )
+    has_classes = logits.shape[:-1].numel() == labels.numel() and not isinstance(places, Joined)
+    if labels.is_floating_point() or not (has_tokens or has_classes):
+        return unsuited
+    make = partial(CrossEntropyLossFlat, reduction="none", weight=saved_weights(loss, SOFTMAX, logits))
+    smoothings = sorted({smoothing, saved_smoothing(loss, logits.shape[-1]), 0.0}, reverse=True)
+    shifts = are_the_inputs(batch.inputs)
+    shifting = (shifts, not shifts) if logits.ndim > 2 else (False,)  # Only tokens can predict the next
+    kind = TokenRecipe if has_tokens else Recipe
+    return [kind(make(label_smoothing=eps), shifts, eps > 0) for shifts, eps in product(shifting, smoothings)]
