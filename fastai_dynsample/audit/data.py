@@ -12,9 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fastai_dynsample.audit.applying.marks import marked
+from fastai_dynsample.audit.finders.answers import doubts_of_answers
 from fastai_dynsample.audit.finders.examining import CHECKS, Examination
 from fastai_dynsample.audit.finders.views import as_predictions
 from fastai_dynsample.audit.finders.witnesses import Evidence, Witnesses
@@ -25,6 +27,7 @@ from fastai_dynsample.audit.reviewing.previews import NO_PREVIEWS, previews_of
 from fastai_dynsample.audit.running import Running, launched_ranks
 from fastai_dynsample.audit.samples.cache import default_folder
 from fastai_dynsample.audit.samples.contents import Contents, contents_of
+from fastai_dynsample.audit.samples.exchanges import Exchanges
 from fastai_dynsample.audit.samples.given import as_features, by_row, is_array
 from fastai_dynsample.audit.samples.labels import TASKS
 from fastai_dynsample.audit.samples.reading import Reading, read_data
@@ -48,9 +51,8 @@ def _checked_features(features: Any) -> Any:
     raise TypeError(f"`features` must be an array, a function, a model's name or False, got {features!r:.60}.")
 
 
-def _contents(reading: Reading, features: Any, cache: Any, running: Running) -> Contents:
+def _contents(reading: Reading, features: Any, folder: Path | None, running: Running) -> Contents:
     samples = reading.samples
-    folder = default_folder() if cache is True else None if cache is False else Path(cache).expanduser()
     features = as_features(by_row("features", features, samples)) if is_array(features) else features
     running.notes.extend(samples.notes)
     contents = contents_of(samples.inputs, len(samples), features, folder, running)
@@ -62,15 +64,31 @@ def _contents(reading: Reading, features: Any, cache: Any, running: Running) -> 
     return contents
 
 
-def _problems(samples: Samples, contents: Contents) -> pd.Series:
+def _of_answers(
+    trainer: Any, reading: Reading, contents: Contents, features: Any, folder: Path | None, running: Running
+) -> dict[str, Any]:
+    exchanges, both = reading.exchanges, None
+    assert exchanges is not None
+    if contents.features is not None and not is_array(features) and contents.kind == exchanges.answer_texts.kind:
+        of_answers = contents_of(exchanges.answer_texts, len(reading.samples), features, folder, running).features
+        both = None if of_answers is None else (contents.features, of_answers)
+    return doubts_of_answers(trainer, exchanges, contents.readable, both, running)
+
+
+def _problems(samples: Samples, contents: Contents, exchanges: Exchanges | None) -> pd.Series:
     problems = contents.problems.copy()
+    if exchanges is not None:
+        is_blank = np.array([not exchanges.text(answer) for answer in exchanges.answers])
+        problems[contents.readable & is_blank] = "it has no answer"
     if samples.labels is not None:  # A split with no labels at all, as for a competition's test, has no problem
         has_labels = pd.Series(samples.labels.known).groupby(samples.split).transform("any").to_numpy()
         problems[contents.readable & has_labels & ~samples.labels.known] = "it has no label"
     return pd.Series(problems, samples.keys, object, "problems")[problems != ""]
 
 
-def _examined(examination: Examination, evidence: Evidence, checks: list[str], request: Request) -> Record:
+def _examined(
+    examination: Examination, evidence: Evidence, problems: pd.Series, checks: list[str], request: Request
+) -> Record:
     samples, contents, labels = examination.samples, examination.contents, examination.samples.labels
     columns: dict[str, Any] = {"split": samples.split}
     if examination.knows_inputs:
@@ -78,22 +96,20 @@ def _examined(examination: Examination, evidence: Evidence, checks: list[str], r
     if labels is not None:
         columns["label"] = labels.shown
     if "labels" in checks:
-        columns |= evidence.of_positions or examination.labels(evidence.views)
+        columns |= evidence.columns if evidence.task else examination.labels(evidence.views)
     if "p_wrong" in columns:
         columns["wrong_label"] = flags_of(columns["p_wrong"])
     if "duplicates" in checks or "leaks" in checks:
         columns |= examination.copies(checks)
     if "outliers" in checks:
         columns |= examination.outliers()
-    task, names = (labels.task, labels.names) if labels else ("positions" if evidence.of_positions else None, [])
+    task, names = (labels.task, labels.names) if labels else (evidence.task, [])
     ran = [check for check in checks if check != "duplicates" or "duplicate_of" in columns]
     about = About(contents.kind, task, names, request.key_columns, ran, examination.notes)
     are_files = contents.readable & (contents.kind == "images" and bool(samples.inputs and samples.inputs.files))
     digests = pd.Series(contents.digests, samples.keys, object)[are_files]
     table, (origin, marks) = table_of(samples.keys, columns, about.has_numbers), marked(samples, digests, contents)
-    return Record(
-        table, _problems(samples, contents), about, origin, digests, pd.DataFrame(marks, samples.keys), NO_PREVIEWS
-    )
+    return Record(table, problems, about, origin, digests, pd.DataFrame(marks, samples.keys), NO_PREVIEWS)
 
 # %% ../../nbs/audit/data.ipynb #c0c87a32
 def audit_data(
@@ -122,18 +138,25 @@ def audit_data(
     needs_inputs = not is_array(features) and (features is not False or checks != ["labels"] or model is not None)
     task = None if task is None else choice("task", task, TASKS)
     request = Request(label, inputs, key, split, task, label_delim, path, needs_inputs)
+    folder = default_folder() if cache is True else None if cache is False else Path(cache).expanduser()
     with borrowed_rng():
         reading = read_data(data, request)
         probs = (
             None if probs is None else as_predictions(by_row("probs", probs, reading.samples), reading.samples.labels)
         )
-        contents = _contents(reading, features, cache, running)
-        witnesses = Witnesses(data, model, history, probs)
-        evidence = witnesses.heard(reading, contents.readable, request, running) if "labels" in checks else Evidence()
-        samples = reading.samples if evidence.of_positions is None else replace(reading.samples, labels=None)
-        record = _examined(examination := Examination(samples, contents, running), evidence, checks, request)
-        pieces, most = evidence.tokens.pieces if evidence.tokens else None, 0 if running.ranks.rank else previews
-        record.previews = previews_of(record, samples.shown, most, examination.nearest, pieces, running)
+        contents, exchanges, evidence = _contents(reading, features, folder, running), reading.exchanges, Evidence()
+        if exchanges is not None:
+            columns = _of_answers(data, reading, contents, features, folder, running) if "labels" in checks else {}
+            evidence = Evidence(task="answers", columns=columns, pieces=exchanges.pieces)
+        elif "labels" in checks:
+            evidence = Witnesses(data, model, history, probs).heard(reading, contents.readable, request, running)
+        samples = replace(reading.samples, labels=None) if evidence.task else reading.samples
+        examination, problems = Examination(samples, contents, running), _problems(samples, contents, exchanges)
+        record, most = (
+            _examined(examination, evidence, problems, checks, request),
+            0 if running.ranks.rank else previews,
+        )
+        record.previews = previews_of(record, samples.shown, most, examination.nearest, evidence.pieces, running)
     audit = Audit(record)
     if running.ranks.world > 1:  # An approximate search may differ from rank to rank
         audit.__setstate__(running.ranks.share(lambda: None if running.ranks.rank else audit.__getstate__())[0])

@@ -43,7 +43,7 @@ class About:
     "What an audit was of."
 
     kind: str  # Of the inputs
-    task: str | None  # 'classes', 'tags', 'numbers' or 'positions'
+    task: str | None  # 'classes', 'tags', 'numbers', 'positions' or 'answers'
     names: list[Any]  # Of the classes, the tags or the numbers
     key: list[Any]  # The columns that the keys came from
     checks: list[str]  # Those that ran
@@ -56,7 +56,7 @@ class About:
 
     @property
     def can_relabel(self) -> bool:
-        return self.task not in (None, "positions")
+        return self.task not in (None, "positions", "answers")
 
 
 def firsts_in(table: pd.DataFrame) -> Array:
@@ -108,7 +108,11 @@ class Record:
     @property
     def title(self) -> str:
         about = self.about
-        what = {"images": "images", "text": "texts"}.get(about.kind, "rows")
+        what = (
+            "prompts and answers"
+            if about.task == "answers"
+            else {"images": "images", "text": "texts"}.get(about.kind, "rows")
+        )
         labels = f" in {len(about.names):,} {about.task}" * (about.task in ("classes", "tags"))
         return f"Audit of {len(self.table):,} {what}{labels}" + ", whose labels are numbers" * (about.task == "numbers")
 
@@ -160,7 +164,7 @@ class Record:
             choice("decision", decision, DECISIONS)
         if "accept" in decisions and not self.about.can_relabel:
             raise ValueError(
-                "This audit has no labels that could be changed, as masks and tokens cannot. Drop the rows."
+                "This audit has no labels that could be changed, as masks, tokens and answers cannot. Drop the rows."
             )
         suggested = objects(first if label is None else label for first, label in zip(own, labels))
         absent = [

@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/audit/trainer_pass.ipynb #5b207cc2
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import data as tud
 
+from fastai_dynsample.adapters.trainer.joining import joins_samples
 from fastai_dynsample.adapters.trainer.recipes import are_the_inputs
 from fastai_dynsample.audit.predict import stats_of_pass
 from fastai_dynsample.audit.running import Running
@@ -45,8 +47,7 @@ def _outputs(trainer: Any, batch: Any) -> tuple[Tensor, Tensor]:
     labels = batch.get("labels")
     if not isinstance(labels, Tensor):
         raise ValueError("A Trainer's model can judge only `labels`, and its batches have none. Audit its dataset.")
-    with trainer.accelerator.autocast():
-        outputs = trainer.model(**batch)
+    outputs = trainer.model(**batch)
     if isinstance(outputs, Mapping) and "logits" in outputs:
         logits = outputs["logits"]
     else:
@@ -56,6 +57,7 @@ def _outputs(trainer: Any, batch: Any) -> tuple[Tensor, Tensor]:
         are_the_inputs(batch) and "Masked" not in type(outputs).__name__
     )
     if logits.ndim == 3 and is_causal and not getattr(config, "is_encoder_decoder", False):
+        logits = logits[:, -labels.shape[1] :]  # Past any soft prompt
         logits = logits.roll(1, 1)  # Each token is predicted at the place before it
         labels = F.pad(labels[:, 1:], (1, 0), value=-100)
     if logits.ndim == 4:
@@ -63,23 +65,28 @@ def _outputs(trainer: Any, batch: Any) -> tuple[Tensor, Tensor]:
     return logits, labels
 
 
-def trainer_stats(trainer: Any, catalog: Catalog, pool: Array, running: Running) -> SampleStats:
-    "The stats of one prediction for each sample of `pool`. On several ranks, each predicts them all."
-    stock, model, scores = trainer.get_test_dataloader(catalog.dataset), trainer.model, []
-    size, modes = trainer.args.per_device_eval_batch_size, [(module, module.training) for module in model.modules()]
-    batches = iter(tud.DataLoader(stock.dataset, size, sampler=pool.tolist(), collate_fn=stock.collate_fn))
+@contextmanager
+def predicting(trainer: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in trainer.model.modules()]
     try:
-        model.eval()
-        with torch.no_grad():
-            for _ in running.bar(range(0, len(pool), size), "Predicting"):
-                logits, labels = _outputs(trainer, batch := next(batches))
-                scorer = _scorer_for(config := getattr(model, "config", None), logits, labels)
-                scores.append(scorer(logits, labels).cpu())
-                if logits.ndim == 3 and "attention_mask" in batch and not getattr(config, "is_encoder_decoder", False):
-                    scores[-1][1] -= (
-                        batch["attention_mask"].long().argmax(1).cpu()
-                    )  # Padding on the left is no position
+        trainer.model.eval()
+        with torch.no_grad(), trainer.accelerator.autocast():
+            yield
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def trainer_stats(trainer: Any, catalog: Catalog, pool: Array, running: Running) -> SampleStats:
+    "The stats of one prediction for each sample of `pool`. On several ranks, each predicts them all."
+    stock, config, scores = trainer.get_test_dataloader(catalog.dataset), getattr(trainer.model, "config", None), []
+    size = 1 if joins_samples(stock) else trainer.args.per_device_eval_batch_size
+    batches = iter(tud.DataLoader(stock.dataset, size, sampler=pool.tolist(), collate_fn=stock.collate_fn))
+    with predicting(trainer):
+        for _ in running.bar(range(0, len(pool), size), "Predicting"):
+            logits, labels = _outputs(trainer, batch := next(batches))
+            scorer = _scorer_for(config, logits, labels)
+            scores.append(scorer(logits, labels).cpu())
+            if logits.ndim == 3 and "attention_mask" in batch and not getattr(config, "is_encoder_decoder", False):
+                scores[-1][1] -= batch["attention_mask"].long().argmax(1).cpu()  # Padding on the left is no position
     return stats_of_pass(Visits.of_a_pass(pool, scorer.task, torch.cat(scores, 1).numpy()), catalog)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/audit/finders/witnesses.ipynb #5f356e2e
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +36,9 @@ from fastai_dynsample.data.catalog import Catalog
 @dataclass(frozen=True, eq=False)
 class Evidence:
     views: list[View] = field(default_factory=list)
-    of_positions: dict[str, Array] | None = None  # In their place, for masks and tokens: the columns themselves
-    tokens: DoubtedTokens | None = None
+    task: str | None = None  # 'positions' or 'answers', whose labels no view can judge
+    columns: dict[str, Array] = field(default_factory=dict)  # For those, in place of the views
+    pieces: Callable[[int], list[str] | None] | None = None  # Gives a row's text, with a part to mark
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,9 @@ class Witnesses:
             passes = [each for each in measured if store_of(each.stats).is_predicted]
             columns = of_positions(passes or measured, len(samples))
             if not is_trainer(self.data) or tokenizer_of(self.data) is None:
-                return Evidence(of_positions=columns)
+                return Evidence(task="positions", columns=columns)
             tokens = DoubtedTokens(self.data, reading, columns)
-            return Evidence(of_positions=tokens.named(), tokens=tokens)
+            return Evidence(task="positions", columns=tokens.named(), pieces=tokens.pieces)
         views = [] if self.model is None else views_of_exported(self.model, self.data, samples, readable, running)
         if samples.labels is not None:
             views += filter(None, (view_of_stats(each, samples.labels) for each in measured))

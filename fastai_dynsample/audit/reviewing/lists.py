@@ -17,7 +17,20 @@ from fastai_dynsample.core.checks import Array
 
 # %% ../../../nbs/audit/reviewing/lists.ipynb #9410b2a6
 FLAGS = {"wrong_label": "wrong label", "leak": "leak", "outlier": "outlier"}
-_MOST_LESS_SURE = 200
+_MOST_LESS_SURE, _LEAST_CHANCE = 200, 0.15
+_FOR_ANSWERS = {
+    "Wrong labels": (
+        "Wrong answers",
+        "Answers that do not fit their prompts",
+        "The likeliest come first. Drop a row whose answer belongs to another question.",
+    ),
+    "Copies": ("Copies", "Prompts that are repeated", "Keep one of each, unless you want each of the answers."),
+    "Less sure": (
+        "Less sure",
+        "Answers that fit poorly, but are not flagged",
+        "Most of these are right. Go down the list, and stop when the answers look fine.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,9 @@ def lists_of(record: Record) -> list[Listing]:
     wrong, leak, outlier = (flagged(table, column) for column in FLAGS)
     unsure = np.flatnonzero(~wrong & table.p_wrong.notna().to_numpy())
     unsure = unsure[np.argsort(-table.p_wrong.to_numpy()[unsure], kind="stable")[:_MOST_LESS_SURE]]
-    unsure = unsure[[own != label for own, label in zip(record.suggestions(unsure), table.label.iloc[unsure])]]
+    are_disputed = [own != label for own, label in zip(record.suggestions(unsure), table.label.iloc[unsure])]
+    has_answers = record.about.task == "answers"
+    unsure = unsure[table.p_wrong.to_numpy()[unsure] > _LEAST_CHANCE if has_answers else are_disputed]
     leaks = [group for group in copies if leak[group].any()] or [[row] for row in np.flatnonzero(leak).tolist()]
     lists = [
         Listing(
@@ -98,4 +113,9 @@ def lists_of(record: Record) -> list[Listing]:
             are_findings=False,
         ),
     ]
-    return [listing for listing in lists if listing.groups]
+    words = _FOR_ANSWERS if has_answers else {}
+    return [
+        Listing(*words[each.title], each.groups, each.are_findings) if each.title in words else each
+        for each in lists
+        if each.groups
+    ]

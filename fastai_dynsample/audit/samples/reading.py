@@ -24,7 +24,9 @@ from fastai_dynsample.adapters.learner.loaders import TrainingData
 from fastai_dynsample.adapters.learner.loss import loss_of
 from fastai_dynsample.audit.samples.columns import ArrowColumns, FrameColumns, part_in
 from fastai_dynsample.audit.samples.datasets import has_columns, part_of, root_of
+from fastai_dynsample.audit.samples.exchanges import Exchanges, exchanges_of
 from fastai_dynsample.audit.samples.folders import part_in_folder
+from fastai_dynsample.audit.samples.of_trl import catalog_of, notes_on
 from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, Samples, joined, names_columns
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.data.catalog import Catalog
@@ -44,6 +46,7 @@ class Reading:
     samples: Samples
     catalogs: dict[Any, Catalog] = field(default_factory=dict)  # By split, in the order of the samples
     loaders: dict[Any, Any] = field(default_factory=dict)
+    exchanges: Exchanges | None = None  # If the rows are prompts and answers
 
 
 def is_trainer(data: Any) -> bool:
@@ -118,10 +121,18 @@ def _of_trainer(trainer: Any, request: Request) -> Reading:
         request = replace(request, decode=partial(tokenizer.decode, skip_special_tokens=True))
     config = getattr(trainer.model, "config", None)
     request = replace(request, task=request.task or _TASK_OF_LOSS.get(LossFacts.of_config(config, 0).takes or ""))
-    catalogs = {name: Catalog(dataset) for name, dataset in datasets.items()}
+    catalogs = {name: catalog_of(trainer, name, dataset, request) for name, dataset in datasets.items()}
     for catalog in catalogs.values():
         catalog.read_config(config)
-    return Reading(_of_datasets(catalogs, request, has_model=True), catalogs)
+    exchanges = exchanges_of(trainer, catalogs.values(), tokenizer) if request.label is None else None
+    has_prompts = exchanges is not None and request.inputs is None
+    samples = _of_datasets(catalogs, replace(request, needs_inputs=False) if has_prompts else request, has_model=True)
+    samples = replace(samples, notes=samples.notes + notes_on(trainer, catalogs))
+    if exchanges is None:
+        return Reading(samples, catalogs)
+    if has_prompts:
+        samples = replace(samples, inputs=exchanges.prompt_texts, shown=exchanges.prompt_texts)
+    return Reading(replace(samples, labels=None), catalogs, exchanges=exchanges)
 
 
 def _part_of_one(data: Any, request: Request, is_one_of_several: bool) -> Part | None:

@@ -20,6 +20,7 @@ function picture(row) {
 function preview(row, data) {
   const field = (cell, at) => h(cell.length > 40 ? "div.long" : "div", {}, h("dt", { title: data.columns[at] }, data.columns[at]), h("dd", {}, cell));
   if (row.image) return h("div.picture", {}, picture(row));
+  if (row.text?.length === 2) return h("div.exchange", {}, h("p.text", {}, row.text[0].trim()), h("p.text.answer", {}, row.text[1]));
   if (row.text) return h("p.text", {}, row.text.map((piece, at) => (at % 2 ? h("mark", {}, piece) : piece)));
   if (row.cells) return h("dl.cells", {}, row.cells.map(field));
   return h("p.absent", {}, row.problem ? "Nothing to show" : "No preview");
@@ -37,10 +38,12 @@ function neighbours(row, page) {
 
 function facts(row, data) {
   const isDoubted = row.suggested && !same(row.suggested, row.label);
-  const chance = row.chance != null && isDoubted && `${Math.min(99, Math.round(100 * row.chance))}% wrong`;
+  const hasAnswers = data.task === "answers";
+  const chance = row.chance != null && (isDoubted || (hasAnswers && row.chance >= 0.15)) && `${Math.min(99, Math.round(100 * row.chance))}% wrong`;
   const flags = row.flags.filter((flag) => flag !== "wrong label");
   return [
     data.task &&
+      !hasAnswers &&
       h(
         "p.labels",
         {},

@@ -54,7 +54,7 @@ class Frame {
       {},
       this.search,
       filter("split", "All splits", [...new Set(rows.map((row) => row.split))]),
-      page.data.task !== "numbers" && filter("class", "All labels", [...labels].sort(new Intl.Collator("en", { numeric: true }).compare)),
+      !["numbers", "answers"].includes(page.data.task) && filter("class", "All labels", [...labels].sort(new Intl.Collator("en", { numeric: true }).compare)),
       filter("decision", "Any decision", ["undecided", "keep", "drop", "accept"]),
       this.all,
     );
