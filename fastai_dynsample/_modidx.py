@@ -2035,6 +2035,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                      'fastai_dynsample/audit/samples/embedders.py')},
             'fastai_dynsample.audit.samples.exchanges': { 'fastai_dynsample.audit.samples.exchanges.Exchanges': ( 'audit/samples/exchanges.html#exchanges',
                                                                                                                   'fastai_dynsample/audit/samples/exchanges.py'),
+                                                          'fastai_dynsample.audit.samples.exchanges.Exchanges._have_one_answer': ( 'audit/samples/exchanges.html#exchanges._have_one_answer',
+                                                                                                                                   'fastai_dynsample/audit/samples/exchanges.py'),
                                                           'fastai_dynsample.audit.samples.exchanges.Exchanges._inputs': ( 'audit/samples/exchanges.html#exchanges._inputs',
                                                                                                                           'fastai_dynsample/audit/samples/exchanges.py'),
                                                           'fastai_dynsample.audit.samples.exchanges.Exchanges.answer_texts': ( 'audit/samples/exchanges.html#exchanges.answer_texts',

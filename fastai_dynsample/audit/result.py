@@ -57,7 +57,8 @@ class Audit:
         record, groups = self._record, self.duplicates()
         by_class = self.counts("label") if record.about.task in ("classes", "tags") else None
         conflicts = groups.group[groups.conflict].nunique()
-        return summary_of(record.title, self.counts(), by_class, self.problems, record.about.notes, conflicts)
+        argument = "policies" if record.about.task == "answers" else "cbs"
+        return summary_of(record.title, self.counts(), by_class, self.problems, record.about.notes, conflicts, argument)
 
     def counts(
         self,

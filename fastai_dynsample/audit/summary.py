@@ -62,12 +62,13 @@ def _of_problems(problems: pd.Series) -> str:
     return "\n".join(["Rows with a problem:", *lines, *more])
 
 
-def _next_steps(totals: pd.Series, conflicts: int) -> list[str]:
+def _next_steps(totals: pd.Series, conflicts: int, argument: str) -> list[str]:
+    use = f"`{argument}=UseAudit(audit)`"
     steps = {
         "Look and decide: `audit.review()` in a notebook, or `audit.to_html(file)`. Or read `audit.table`.": True,
         f"In {conflicts:,} groups of copies the labels differ. `audit.duplicates()` has those first.": conflicts,
         "Leaks flatter your scores. Drop them with `audit.decide(audit.table.leak, 'drop')`.": totals.get("leaks", 0),
-        "Get the cleaned data from `audit.apply(data)`. Or, with no review, train with `cbs=UseAudit(audit)`.": True,
+        f"Get the cleaned data from `audit.apply(data)`. Or, with no review, train with {use}.": True,
     }
     return [step for step, applies in steps.items() if applies and totals.any()]
 
@@ -79,11 +80,12 @@ def summary_of(
     problems: pd.Series,
     notes: Sequence[str],
     conflicts: int,
+    argument: str,  # The one that takes the policies
 ) -> str:
     parts = [heading, _as_lines(by_split)]
     parts += [] if by_class is None else [_of_classes(by_class)]
     parts += [_of_problems(problems)] if len(problems) else []
     parts += [textwrap.fill(note, _WIDTH) for note in notes]
-    steps = _next_steps(by_split.iloc[:, 1:].sum(), conflicts)
+    steps = _next_steps(by_split.iloc[:, 1:].sum(), conflicts, argument)
     next_steps = (textwrap.fill(step, _WIDTH + 10, initial_indent="- ", subsequent_indent="  ") for step in steps)
     return "\n\n".join([*parts, "\n".join(["Next:", *next_steps])] if steps else parts)

@@ -130,6 +130,18 @@ def test_texts_and_tables_are_shown_in_full(shown):
     assert cells == table().drop(columns="label").loc[7].map(str).to_dict()
 
 
+def test_a_prompt_stands_above_its_answer_which_can_be_kept_or_dropped(shown):
+    from language.test_audit import ROWS, SWAPPED, trainer_of
+
+    tab = shown(found := audit(trainer_of(), features=False)).open("Wrong answers")
+    assert sorted(map(int, tab.shown())) == SWAPPED and tab(".relabel, .labels").count() == 0
+    assert tuple(tab.card("20").locator(".text").all_inner_texts()) == ROWS[20]
+    tab.press("Control+a", "a")
+    assert tab.marks() == {}
+    tab.press("Control+a", "d")
+    assert read(found, tab) == dict.fromkeys(SWAPPED, "drop")
+
+
 def test_choosing_tags_and_numbers(shown):
     tab = shown(found := of_tags()).open("Wrong labels")
     tab.card("7").locator(".relabel").click()

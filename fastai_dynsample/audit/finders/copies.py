@@ -103,9 +103,8 @@ def _like_texts(graph: Graph, text_of: Callable[[int], str], surprise: Array) ->
     for row, at in np.argwhere(surprise[:, :_TEXT_CANDIDATES] > 0).tolist():
         near = graph.neighbours[row].tolist()
         share = shared(row, near[at])
-        if share >= _TEXT_SHARE and _read_alike(
-            text_of(row), text_of(near[at])
-        ):  # Texts from one template are all alike
+        if share >= _TEXT_SHARE and _read_alike(text_of(row), text_of(near[at])):
+            # Texts from one template are all alike
             usual = np.median([shared(row, near[place]) for place in (k // 3, 2 * k // 3, k - 1)])
             found[row, at] = share - usual >= _TEXT_EXCESS * (1 - usual)
     return found
@@ -118,8 +117,11 @@ def _near_copies(graph: Graph, rows: Array, contents: Contents, are_unusual: Arr
         likeness = _likenesses(graph, contents.sketches[rows])
         return np.asarray((surprise + _PER_LIKENESS * likeness > _ENOUGH_OF_IMAGES) | (likeness > _SAME_PICTURE))
     if contents.inputs is not None and contents.kind in ("text", "tokens"):
-        get = contents.inputs.get
-        return _like_texts(graph, lambda row: get(int(rows[row])), surprise)
+        get, confirm = contents.inputs.get, contents.inputs.can_be_copies
+        found = _like_texts(graph, lambda row: get(int(rows[row])), surprise)
+        if confirm is not None:
+            found[found] = [confirm(rows[row], rows[graph.neighbours[row, at]]) for row, at in np.argwhere(found)]
+        return found
     is_near = (surprise > np.log(len(rows) / _BY_CHANCE)) & (
         ratio < (_ARRAY_RATIO if contents.cells is None else _TABLE_RATIO)
     )

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/audit/samples/exchanges.ipynb #9410a728
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from fastai_dynsample.judging.margins import spaced
 
 # %% ../../../nbs/audit/samples/exchanges.ipynb #e6a16936
 _LOOKED_AT = 32  # The rows that show whether a dataset has prompts
+_TELLING = 5  # Tokens. A shorter answer, such as "Yes", fits many questions
 _NOTHING = np.empty(0, np.int32)
 
 
@@ -66,10 +67,15 @@ class Exchanges:
     def _inputs(self, get: Callable[[int], str]) -> Inputs:
         return Inputs("tokens" if self.tokenizer is None else "text", get)
 
+    def _have_one_answer(self, row: int, other: int) -> bool:
+        "Two questions about one long passage are alike in nearly all their words, but their answers are not."
+        return len(self.answers[row]) >= _TELLING and np.array_equal(self.answers[row], self.answers[other])
+
     @property
     def prompt_texts(self) -> Inputs:
         "A long system message would make them all alike, so the template is left out."
-        return self._inputs(lambda row: self.text(self.own_part(row)) or self.text(self.prompts[row]))
+        inputs = self._inputs(lambda row: self.text(self.own_part(row)) or self.text(self.prompts[row]))
+        return replace(inputs, can_be_copies=self._have_one_answer)
 
     @property
     def answer_texts(self) -> Inputs:

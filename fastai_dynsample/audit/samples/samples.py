@@ -47,6 +47,7 @@ class Inputs:
     get: Callable[[int], Any] = int  # For all but a table
     frame: pd.DataFrame | None = None  # For a table
     files: Sequence[Any] | None = None  # If each is a file. Several threads may then read them
+    can_be_copies: Callable[[int, int], bool] | None = None  # Asked of two rows whose texts are alike, but not the same
 
 
 @dataclass(frozen=True, eq=False)
