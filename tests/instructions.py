@@ -85,9 +85,9 @@ def _learned(has_two_sides):
     model, collate = new_model(has_two_sides), hf.DataCollatorForSeq2Seq(tokenizer())
     optimizer, forms = torch.optim.Adam(model.parameters()), ["{}", "<user> {} <assistant>", "Tell of"]
     forms += ["<system> Be brief <user> {} <assistant>", "Question: {} Answer:"]
-    for step in range(150):
+    for step in range(steps := 400 if has_two_sides else 150):
         rows = [(forms[(at + step) % 5].format(row[0]), row[1]) for at, row in enumerate(exchanges(30, step + 10, []))]
-        optimizer.param_groups[0]["lr"] = (0.03 if has_two_sides else 0.01) * (1 - step / 150)
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / steps)
         model(**collate([as_tokens(*row, has_two_sides) for row in rows])).loss.backward()
         optimizer.step(), optimizer.zero_grad()
     return model.state_dict()
