@@ -92,15 +92,21 @@ def task(model: str, quick: bool) -> tuple[nn.Module, int, Any, Any]:
     return hf.AutoModelForCausalLM.from_pretrained(GPT2), 4, None, rows
 
 
-def under_the_trainer(model: str, policy: str, quick: bool) -> Fit:
+def under_the_trainer(kind: str, model: str, policy: str, quick: bool) -> Fit:
     import transformers as hf
 
-    from fastai_dynsample.transformers import SamplingTrainer
+    from fastai_dynsample.transformers import with_sampling
 
     (net, bs, collator, rows), tracks = task(model, quick), policy == "TrackSamples"
     quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": True}
-    args = hf.TrainingArguments(tempfile.gettempdir(), num_train_epochs=2, per_device_train_batch_size=bs, **quiet)
-    trainer = (partial(SamplingTrainer, policies=TrackSamples()) if tracks else hf.Trainer)(net, args, collator, rows)
+    stock, config = hf.Trainer, hf.TrainingArguments
+    if kind == "SFTTrainer":
+        import trl
+        from datasets import Dataset
+
+        stock, config, rows = trl.SFTTrainer, partial(trl.SFTConfig, bf16=False), Dataset.from_list(rows)
+    args = config(tempfile.gettempdir(), num_train_epochs=2, per_device_train_batch_size=bs, **quiet)
+    trainer = (partial(with_sampling(stock), policies=TrackSamples()) if tracks else stock)(net, args, collator, rows)
     trainer.remove_callback(hf.PrinterCallback)
     trainer.add_callback(turns := hf.TrainerCallback())
 
@@ -113,9 +119,9 @@ def under_the_trainer(model: str, policy: str, quick: bool) -> Fit:
 
 def overhead(trainer: str, model: str, policy: str, quick: bool) -> Result:
     """Whole two-epoch fits, set-up included. The two sides swap threads after each round."""
-    make = under_lightning if trainer == "Lightning" else partial(under_the_trainer, model)
+    make = under_lightning if trainer == "Lightning" else partial(under_the_trainer, trainer, model)
     times = []
-    for i in range(2 if quick else 21 if model == "small CNN" else 5):
+    for i in range(2 if quick else 21 if model == "small CNN" else 7):
         order, fits = 1 if i % 2 else -1, [make("none", quick), make(policy, quick)]
         times.append(in_lockstep(fits[::order])[::order])
     return summary(np.array(times))
@@ -127,5 +133,6 @@ def runs(quick: bool) -> Iterator[Run]:
     ]
     cases += [("Lightning", "small CNN", FORM)]
     cases += [("Trainer", model, "TrackSamples") for model in ("MiniLM", "DistilGPT2")]
+    cases += [("SFTTrainer", "DistilGPT2", "TrackSamples")]
     for case in [] if quick else cases:  # The tests run these where the trainers are already imported
         yield dict(zip(("trainer", "model", "policy"), case)), partial(overhead, *case, quick)

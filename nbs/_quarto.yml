@@ -16,6 +16,7 @@ project:
     - /audit/data.ipynb
     - /audit/result.ipynb
     - /audit/use.ipynb
+    - /audit/finders/answers.ipynb
     - /audit/finders/blending.ipynb
     - /audit/finders/copies.ipynb
     - /audit/finders/outliers.ipynb
@@ -26,6 +27,7 @@ project:
     - /audit/show.ipynb
     - /core/stats.ipynb
     - /judging/judge.ipynb
+    - /judging/swaps.ipynb
     - /judging/trust.ipynb
     - /judging/confusions.ipynb
     - /engine/answers.ipynb

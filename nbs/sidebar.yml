@@ -24,6 +24,7 @@ website:
           - howto/resume.ipynb
           - howto/several_devices.ipynb
           - howto/hugging_face.ipynb
+          - howto/instructions.ipynb
           - howto/lightning.ipynb
           - coming_from.ipynb
           - howto/own_policy.ipynb
@@ -90,6 +91,8 @@ website:
               - audit/finders/blending.ipynb
               - audit/finders/copies.ipynb
               - audit/finders/outliers.ipynb
+              - audit/finders/answers.ipynb
+              - judging/swaps.ipynb
               - judging/trust.ipynb
               - judging/confusions.ipynb
       - section: Benchmarks

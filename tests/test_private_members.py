@@ -1,4 +1,4 @@
-"""Every private member of torch, Lightning, transformers and Accelerate that the package uses.
+"""Every private member of torch, Lightning, transformers, TRL and Accelerate that the package uses.
 
 When a new version of one of those breaks a fit, look here first. Each entry says where the member is used.
 """
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from support import ROOT
 
 MEMBERS = {  # Each is a path from one of `owners()`
-    "torch._C.DisableTorchFunctionSubclass": "adapters/loop/row_weights",
+    "torch._C.DisableTorchFunctionSubclass": "adapters/loop/row_weights adapters/trainer/pairs",
     "torch._C._current_graph_task_id": "adapters/loop/backward_watch",
     "torch.cpu._is_avx512_bf16_supported": "audit/samples/embedders",
     "torch._dynamo": "adapters/loop/calls",
@@ -24,7 +24,7 @@ MEMBERS = {  # Each is a path from one of `owners()`
     "torch.utils.data.DataLoader._get_iterator": "adapters/loop/prefetch",
     "Tensor._base": "tensors/graphs",
     "Module._buffers": "tensors/trials freezing/proof adapters/learner/checkpoint/describing",
-    "Module._compiled_call_impl": "freezing/holding",
+    "Module._compiled_call_impl": "freezing/holding adapters/trainer/outputs",
     "Module._forward_hooks": "tensors/trials freezing/proof",
     "Module._forward_pre_hooks": "freezing/proof",
     "Module._modules": "tensors/trials freezing/proof freezing/holding",
@@ -48,7 +48,10 @@ MEMBERS = {  # Each is a path from one of `owners()`
     "Trainer._maybe_log_save_evaluate": "transformers",
     "Trainer._run_epoch": "transformers",
     "Trainer._save_optimizer_and_scheduler": "transformers",
-    "Trainer._train_batch_size": "transformers",
+    "Trainer._train_batch_size": "adapters/trainer/settings",
+    "SFTTrainer._prepare_dataset": "transformers",
+    "DPOTrainer._prepare_dataset": "transformers",
+    "ddp._DDPSinkBackward": "adapters/trainer/output_graph",
     "PartialState._shared_state": "adapters/loop/sampler",
 }
 PARAMETERS = {  # The first ones of a method, which are passed by position, and then those that are passed by name
@@ -63,6 +66,8 @@ PARAMETERS = {  # The first ones of a method, which are passed by position, and 
         "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval start_time",
     ),
     "Trainer._save_optimizer_and_scheduler": ("output_dir", ""),
+    "SFTTrainer._prepare_dataset": ("self", "dataset args packing formatting_func dataset_name"),
+    "DPOTrainer._prepare_dataset": ("self", "dataset args dataset_name"),
 }
 OF_OTHERS = {"_getframe", "_fields", "_name", "_default_sort", "_state", "_na"}  # Python's, fastai's and fastcore's
 OUR_KEYS = {"_record", "_logits", "_unpickled", "_pickle_version"}  # Set through `vars`
@@ -73,6 +78,7 @@ def owners():
     import accelerate
     import lightning
     import transformers
+    import trl
     from lightning.pytorch import loops
 
     class Module(lightning.LightningModule):
@@ -99,6 +105,9 @@ def owners():
         lightning_loops=loops,
         fit_loop=fit_loop,
         Trainer=transformers.Trainer(layer, transformers.TrainingArguments(use_cpu=True, report_to="none")),
+        SFTTrainer=trl.SFTTrainer,
+        DPOTrainer=trl.DPOTrainer,
+        ddp=SimpleNamespace(**{(node := torch.nn.parallel.distributed._DDPSink._backward_cls).__name__: node}),
         PartialState=accelerate.PartialState,
     )
 
