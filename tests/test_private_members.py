@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from support import ROOT
 
-MEMBERS = {  # Each is a path from one of `owners()`
+MEMBERS = {  # Each is a path from one of `owners()`, or from TRL, which the oldest environment lacks
     "torch._C.DisableTorchFunctionSubclass": "adapters/loop/row_weights adapters/trainer/pairs",
     "torch._C._current_graph_task_id": "adapters/loop/backward_watch",
     "torch.cpu._is_avx512_bf16_supported": "audit/samples/embedders",
@@ -49,8 +49,8 @@ MEMBERS = {  # Each is a path from one of `owners()`
     "Trainer._run_epoch": "transformers",
     "Trainer._save_optimizer_and_scheduler": "transformers",
     "Trainer._train_batch_size": "adapters/trainer/settings",
-    "SFTTrainer._prepare_dataset": "transformers",
-    "DPOTrainer._prepare_dataset": "transformers",
+    "trl.SFTTrainer._prepare_dataset": "transformers",
+    "trl.DPOTrainer._prepare_dataset": "transformers",
     "ddp._DDPSinkBackward": "adapters/trainer/output_graph",
     "PartialState._shared_state": "adapters/loop/sampler",
 }
@@ -66,8 +66,8 @@ PARAMETERS = {  # The first ones of a method, which are passed by position, and 
         "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval start_time",
     ),
     "Trainer._save_optimizer_and_scheduler": ("output_dir", ""),
-    "SFTTrainer._prepare_dataset": ("self", "dataset args packing formatting_func dataset_name"),
-    "DPOTrainer._prepare_dataset": ("self", "dataset args dataset_name"),
+    "trl.SFTTrainer._prepare_dataset": ("self", "dataset args packing formatting_func dataset_name"),
+    "trl.DPOTrainer._prepare_dataset": ("self", "dataset args dataset_name"),
 }
 OF_OTHERS = {"_getframe", "_fields", "_name", "_default_sort", "_state", "_na"}  # Python's, fastai's and fastcore's
 OUR_KEYS = {"_record", "_logits", "_unpickled", "_pickle_version"}  # Set through `vars`
@@ -78,7 +78,6 @@ def owners():
     import accelerate
     import lightning
     import transformers
-    import trl
     from lightning.pytorch import loops
 
     class Module(lightning.LightningModule):
@@ -105,15 +104,15 @@ def owners():
         lightning_loops=loops,
         fit_loop=fit_loop,
         Trainer=transformers.Trainer(layer, transformers.TrainingArguments(use_cpu=True, report_to="none")),
-        SFTTrainer=trl.SFTTrainer,
-        DPOTrainer=trl.DPOTrainer,
         ddp=SimpleNamespace(**{(node := torch.nn.parallel.distributed._DDPSink._backward_cls).__name__: node}),
         PartialState=accelerate.PartialState,
     )
 
 
 def member(path):
-    return reduce(getattr, path.split("."), owners())
+    first, *rest = path.split(".")
+    owner = pytest.importorskip("trl") if first == "trl" else getattr(owners(), first)
+    return reduce(getattr, rest, owner)
 
 
 @pytest.mark.parametrize("path", MEMBERS)

@@ -131,6 +131,7 @@ def test_texts_and_tables_are_shown_in_full(shown):
 
 
 def test_a_prompt_stands_above_its_answer_which_can_be_kept_or_dropped(shown):
+    pytest.importorskip("trl")  # The oldest environment has none
     from language.test_audit import ROWS, SWAPPED, trainer_of
 
     tab = shown(found := audit(trainer_of(), features=False)).open("Wrong answers")
