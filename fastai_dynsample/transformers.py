@@ -22,7 +22,7 @@ from fastai_dynsample.adapters.trainer.data import RestOfEpoch, TrainerData
 from fastai_dynsample.adapters.trainer.freeze import outlook_of, split_off_freezing
 from fastai_dynsample.adapters.trainer.model_step import ModelStep
 from fastai_dynsample.adapters.trainer.places import PlacedRows
-from fastai_dynsample.adapters.trainer.prepared import Prepared, prepared_by, prepared_in
+from fastai_dynsample.adapters.trainer.prepared import Prepared, prepared_by
 from fastai_dynsample.adapters.trainer.schedule import Paced
 from fastai_dynsample.adapters.trainer.settings import loss_of, refuse_flags, refuse_generating
 from fastai_dynsample.core.plan import Plan
@@ -80,7 +80,7 @@ class _Fit(TrainerCallback):
         refuse_flags(trainer, ranks)
         is_stock = type(trainer).get_train_dataloader is Trainer.get_train_dataloader
         dataset = trainer.train_dataset if is_stock else loader.dataset
-        self.data = data = TrainerData(trainer, loader, dataset, prepared_in(trainer, "train", dataset), ranks.world)
+        self.data = data = TrainerData(trainer, loader, dataset, ranks.world)
         data.catalog.read_config(getattr(trainer.model, "config", None))
         is_seeded = args.data_seed is not None or any(policy.seed is not None for policy in trainer.policies)
         seed = args.data_seed if is_seeded else args.seed
@@ -187,29 +187,26 @@ class SamplingTrainer(Trainer):
         dataset = args[3] if len(args) > 3 and not callable(args[3]) else kwargs.get("train_dataset")
         if dataset is not None:
             check_map_style(dataset)
-        self._prepared: dict[str, Prepared] = {}  # By TRL's name for each dataset
+        self._prepared: dict[str | None, Prepared] = {}  # By the name of each evaluation set. None for training
         self._is_made = False
         super().__init__(*args, **kwargs)
         self._is_made = True
         if getattr(self.args, "precompute_ref_log_probs", False):  # That has added two columns
             held_out = self.eval_dataset if isinstance(self.eval_dataset, Mapping) else {"eval": self.eval_dataset}
             for name, prepared in self._prepared.items():
-                prepared.result = {**held_out, "train": self.train_dataset}[name]
+                prepared.result = self.train_dataset if name is None else held_out[name]
 
     def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
         "TRL's trainers call it."
         prepare = super()._prepare_dataset
         call = inspect.signature(prepare).bind(*args, **kwargs)
         name, dataset = call.arguments.get("dataset_name"), call.arguments.get("dataset")
-        if (
-            self._is_made
-            or name is None
-            or "args" not in call.arguments
-            or not is_a(dataset, "Dataset", package="datasets")
-        ):
+        is_known = name is not None and "args" in call.arguments and is_a(dataset, "Dataset", package="datasets")
+        if self._is_made or not is_known:
             return prepare(*args, **kwargs)
-        self._prepared[name] = prepared_by(prepare, call)
-        return self._prepared[name].result
+        trains = name == "train" and None not in self._prepared  # An evaluation set may have that name too
+        self._prepared[None if trains else name] = prepared = prepared_by(prepare, call, trains)
+        return prepared.result
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -12,20 +12,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fastai_dynsample.audit.applying.marks import marks_in
 from fastai_dynsample.audit.applying.same_rows import AGAIN, are_row_numbers, current_labels, names_of_codes
 from fastai_dynsample.audit.record import Record, firsts_in
 from fastai_dynsample.audit.samples.cells import objects
+from fastai_dynsample.audit.samples.columns import ArrowColumns
 from fastai_dynsample.audit.samples.contents import digest_of
 from fastai_dynsample.audit.samples.datasets import files_of, labels_in
 from fastai_dynsample.audit.samples.matching import rows_in
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.stats import store_of
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.kinds import HuggingFaceReader
 from fastai_dynsample.engine.context import Context
 from fastai_dynsample.judging.margins import spaced
 
 # %% ../../nbs/audit/match.ipynb #f40307ea
 _FILES_LOOKED_AT = 32  # Beside those that have a decision
+_ROWS_LOOKED_AT = 64
 
 
 def _renamings(labels: Array, names: list[Any], catalog: Catalog) -> dict[Any, Any]:
@@ -59,6 +63,7 @@ class Match:
             self.is_current[rows] = current_labels(self.table.iloc[rows], labels[rows], facts.task, by_number)
         elif by_number:
             self._check_length(catalog)
+            self._check_texts(catalog)
 
     def _check_files(self, catalog: Catalog) -> None:
         "A file that has other content now is no longer that row."
@@ -86,6 +91,18 @@ class Match:
         size, sizes = catalog.n, {len(splits), *splits.value_counts()}
         if size not in sizes and catalog.split is None and not isinstance(catalog.reader.items, pd.DataFrame):
             raise ValueError(f"The audit has {len(splits):,} rows, and the training data has {size:,}. {AGAIN}")
+
+    def _check_texts(self, catalog: Catalog) -> None:
+        "For such rows of a Hugging Face dataset, if it still has the texts that were audited."
+        compared, root = self.record.origin.inputs, catalog.reader.root
+        known = root.column_names if isinstance(root, HuggingFaceReader) else []
+        if not compared or not all(how == "text" and name in known for name, how, _ in compared):
+            return
+        idx = spaced(np.flatnonzero(self.found), _ROWS_LOOKED_AT)
+        rows = root.dataset.select(idx if catalog.split is None else catalog.split.rows[idx])
+        then, now = self.record.marks.to_numpy()[self.rows[idx], :3], marks_in(ArrowColumns(rows), compared)
+        if len(idx) and np.isclose(then, now).all(1).mean() < 0.75:
+            raise ValueError(f"The training rows have other texts than the audit's rows of those numbers. {AGAIN}")
 
     def flagged(self, column: str) -> Array:
         "A mask of the undecided samples that have this flag."

@@ -25,6 +25,13 @@ class Collation:
     pads_to: int = 1  # Each row's length is rounded up to a multiple of this
     shrunk_to: float = 1.0  # The share of the batch size that `auto_find_batch_size` has left
 
+    def refuse_packing(self, policy: str) -> None:
+        if self.row_tokens:
+            raise ValueError(
+                f"{policy} counts a batch in samples, but with `packing` the batch size counts rows of many samples. "
+                "Use `padding_free=True` in place of `packing`."
+            )
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:

@@ -151,6 +151,11 @@ def _by_position(catalog: Catalog, name: str, values: Any) -> Any:
             "is shuffled, so the values could be in either order. Pass a column name, a Series or a function of the "
             "item, or sort the split."
         )
+    if length == catalog.shuffled_length:
+        raise ValueError(
+            f"`{name}` has {length} values, which could be in the order of your dataset, or in the one that "
+            "`shuffle_dataset` has made. Pass a column name."
+        )
     if length == n:
         return values
     if members is not None and length == len(members):

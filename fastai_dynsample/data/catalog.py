@@ -67,6 +67,7 @@ class Catalog:
     n_inp: int | None = None  # How many parts of an item are inputs, if that is known. -1 for all but the last
     corrections: Corrections | None = None  # Labels that a policy has put in place of the dataset's
     names_given: list[Any] | None = None  # Of the classes, by the loaders or the model
+    shuffled_length: int | None = None  # So many values could be in the user's order, or in one that TRL has made
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -119,6 +120,10 @@ class Catalog:
     def token_counts(self) -> Array | None:
         "Each sample's, if a trainer has them."
         return None
+
+    def without_labels(self) -> Array:
+        "The samples that are known to have no labelled token."
+        return np.empty(0, np.intp)
 
     # The labels
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
-from fastai_dynsample.core.labels import as_keys
+from fastai_dynsample.core.labels import as_keys, class_names
 from fastai_dynsample.data.aligning import values_for
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.data.kinds import HuggingFaceReader
 from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/data/loss_groups.ipynb #ecbdb66e
@@ -33,6 +34,14 @@ def told_apart(names: Iterable[str]) -> list[str]:
     return list(found)
 
 
+def _values(catalog: Catalog, way: Any) -> Any:
+    "A Hugging Face `ClassLabel` column gives its names."
+    values, root = values_for(catalog, "by", way, as_classes=True), catalog.reader.root
+    is_column = isinstance(way, str) and isinstance(root, HuggingFaceReader)
+    names = getattr(root.dataset.features.get(way), "names", None) if is_column else None
+    return class_names(values, names) if names and values.dtype.kind == "i" else values
+
+
 class LossGroups:
     "The groups of each of `ways`, which are per-sample values. With no ways, it is false."
 
@@ -41,7 +50,7 @@ class LossGroups:
         names: list[Any] = []
         for way in (way for way in ways if way is not None):
             with borrowed_rng():
-                groups = as_keys("by", values_for(catalog, "by", way, as_classes=True), catalog.pool)
+                groups = as_keys("by", _values(catalog, way), catalog.pool)
             if len(groups.names) > _MOST_GROUPS:
                 raise ValueError(
                     f"`by` makes {len(groups.names):,} groups, and a log takes at most {_MOST_GROUPS:,}. Give coarser "
@@ -51,13 +60,14 @@ class LossGroups:
             self.codes.append(codes.astype(np.int32) + len(names))
             names += [name if isinstance(name, tuple) else (name,) for name in own]
         self.names = told_apart("/".join(map(str, ("loss", *name))) for name in names)
+        self.left_out = catalog.without_labels() if names else np.empty(0, np.intp)  # Their loss of 0 is no loss
 
     def __bool__(self) -> bool:
         return bool(self.names)
 
     def totals(self, idx: Array, losses: Array) -> Array:
         "For each group: the sum of its finite `losses`, and their number."
-        known, totals = np.isfinite(losses), np.zeros((2, len(self.names)))
+        known, totals = np.isfinite(losses) & ~np.isin(idx, self.left_out), np.zeros((2, len(self.names)))
         for codes in self.codes:
             for total, values in zip(totals, (losses[known], None)):
                 total += np.bincount(codes[idx[known]], values, len(total))

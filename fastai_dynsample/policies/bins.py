@@ -72,6 +72,7 @@ class BatchByBin(SamplePolicy):
         return np.repeat(np.arange(len(sizes)), sizes)
 
     def prepare_plans(self, ctx: Context) -> None:
+        ctx.collation.refuse_packing("BatchByBin")
         if self.min_bs > max(ctx.bs, 2):
             raise ValueError(f"`min_bs` is {self.min_bs}, more than the batch size of {ctx.bs}. Lower it.")
         if self.sizes is None:

@@ -31,6 +31,7 @@ class KeepTogether(SamplePolicy):
         self.groups = groups
 
     def prepare_plans(self, ctx: Context) -> None:
+        ctx.collation.refuse_packing("KeepTogether")
         self._groups = check_names("groups", ctx.groups(self.groups), ctx.pool)
         if not ctx.may_leave_out:  # Else each epoch's groups are checked
             refuse_large_groups(self._groups, ctx.pool, ctx.bs)

@@ -1,5 +1,8 @@
 """The audit of an instruction set, through each trainer and in each form that its rows have."""
 
+import json
+
+import datasets
 import numpy as np
 import openpyxl
 import peft
@@ -8,7 +11,18 @@ import torch
 import transformers as hf
 import trl
 from audited import keys_of
-from instructions import FILLER, SWAPPED, dataset, exchanges, learned_model, new_model, tokenizer, word_counts
+from instructions import (
+    FILLER,
+    SWAPPED,
+    TEMPLATE,
+    as_tokens,
+    dataset,
+    exchanges,
+    learned_model,
+    new_model,
+    tokenizer,
+    word_counts,
+)
 from language_models import Setup, flat
 from scipy.special import expit
 from sklearn.metrics import average_precision_score
@@ -113,7 +127,15 @@ def test_a_row_with_no_answer_is_reported_and_rows_that_trl_drops_keep_the_other
     assert found.problems.to_dict() == {1: "it has no answer"} and "1 rows are left out" in str(found)
 
 
-@pytest.mark.parametrize("options", [{"packing": True, "max_length": 64}, {"shuffle_dataset": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"packing": True, "max_length": 64},
+        {"shuffle_dataset": True},
+        {"eval_packing": True, "held_out": ROWS[:9]},
+        {"eval_packing": True, "held_out": ROWS[:9], "packing_strategy": "wrapped"},
+    ],
+)
 def test_a_stock_trainer_that_has_lost_the_rows_is_refused(options):
     with pytest.raises(ValueError, match=r"with_sampling\(SFTTrainer\)"):
         audit(trainer_of(policies=None, **options))
@@ -127,7 +149,7 @@ def test_too_few_rows_are_not_judged():
 @pytest.mark.parametrize("policies", [None, ()], ids=["stock", "with_sampling"])
 def test_plain_text_is_ranked_by_its_tokens(policies):
     found = audit(trainer_of(form="text", policies=policies))
-    assert found.table.p_wrong.notna().all() and "120 texts" in str(found)
+    assert found.table.p_wrong.notna().all() and "120 texts" in str(found) and "No prompts were found" in str(found)
     assert all(label in f"{prompt} {answer} <eos>" for label, (prompt, answer) in zip(found.table.label, ROWS))
 
 
@@ -142,6 +164,47 @@ def test_apply_and_use_audit_leave_out_the_users_rows(case):
     assert sorted(map(str, found.apply(moved).remove_columns("source"))) == sorted(map(str, right))
     (trainer := trainer_of(**CASES[case] | {"policies": dyn.UseAudit(found)}, per_device_train_batch_size=30)).train()
     assert np.flatnonzero(trainer.stats.seen == 0).tolist() == SWAPPED
+
+
+def test_use_audit_refuses_rows_that_have_been_shuffled_since():
+    with pytest.raises(ValueError, match="other texts than the audit's rows"):
+        trainer_of(ROWS[::-1], policies=dyn.UseAudit(audit(trainer_of()))).train()
+
+
+def made_by(data, given=(), kind=trl.SFTTrainer, policies=(), words=None, **options):
+    given = {"processing_class": words or tokenizer(), **dict(given)}
+    return Setup(kind, learned_model).trainer(policies, data, given, **options)
+
+
+@pytest.mark.parametrize(
+    "row_of, options",
+    [
+        (lambda q, a: {"q": q, "a": a}, {"given": {"formatting_func": lambda row: f"{row['q']} {row['a']}"}}),
+        (lambda q, a: {"chosen": f"{q} {a}", "rejected": f"{q} ba be"}, {"kind": trl.DPOTrainer}),
+        (as_tokens, {"max_length": 10}),
+        (lambda q, a: {"body": f"{q} {a}"}, {"dataset_text_field": "body", "policies": None}),
+    ],
+    ids=["formatted", "implicit prompt", "truncated", "another field"],
+)
+def test_apply_needs_nothing_that_trl_has_added_or_cut(row_of, options):
+    data = datasets.Dataset.from_list([row_of(*row) for row in ROWS])
+    (found := audit(made_by(data, **options))).decide(SWAPPED, "drop")
+    assert list(found.apply(data)) == [row for at, row in enumerate(data) if at not in SWAPPED]
+
+
+def test_a_chats_tools_are_part_of_its_prompt():
+    (words := tokenizer()).chat_template = "<system> {% if tools %}{{ tools[0].name }} {% endif %}" + TEMPLATE
+    tools = [json.dumps([{"name": "Be brief"}] * (row % 4 == 0)) for row in range(len(ROWS))]
+    found = audit(made_by(dataset(ROWS, "messages").add_column("tools", tools), words=words))
+    assert found.table.p_wrong.notna().all() and found.table.duplicate_of.isna().all()
+    heads = [f"<system> {'Be brief ' * (row % 4 == 0)}<system> Be brief <user>" for row in range(len(ROWS))]
+    written = [(f"{head} {prompt} <assistant>", answer) for head, (prompt, answer) in zip(heads, ROWS)]
+    np.testing.assert_allclose(found.table.p_wrong, audit(trainer_of(written)).table.p_wrong, atol=1e-3)
+
+
+def test_an_evaluation_set_that_is_called_train_is_left_out():
+    found = audit(trainer_of(held_out={"train": dataset(ROWS[:9])}))
+    assert keys_of(found, "wrong_label") == SWAPPED and "called 'train' is left out" in str(found)
 
 
 def test_an_answer_cannot_be_relabelled_and_the_workbook_has_its_text():

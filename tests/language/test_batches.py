@@ -129,6 +129,41 @@ def test_a_dataset_that_the_user_puts_in_afterwards_is_taken_as_it_is():
     assert set(updates[0][0][0]) == {trainer.train_dataset[0]["input_ids"][0] - FIRST_ROW}
 
 
+@pytest.mark.parametrize("setup", [SETUPS["SFT, shuffled"], SETUPS["DPO, stored reference"]], ids=["SFT", "DPO"])
+def test_an_evaluation_set_may_be_called_train(setup):
+    given = {"eval_dataset": {"train": setup.dataset(4), "valid": setup.dataset(3)}}
+    trainer, updates, _ = trained(setup, dyn.WeightSamples(WEIGHTS), given=given, max_steps=4)
+    torch.testing.assert_close(flat(trainer.model), by_hand(setup, updates, WEIGHTS)[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, PACKED])
+def test_a_formatting_function_gets_only_the_users_columns(options):
+    given = {"formatting_func": lambda row: (lambda source, text: text)(**row)}
+    stock, ours = (trained(Setup(form="text"), each, given=given, **options)[0] for each in (None, dyn.TrackSamples()))
+    assert torch.equal(flat(stock.model), flat(ours.model))
+
+
+def test_values_that_could_be_in_the_order_of_trls_shuffle_are_refused():
+    setup = SETUPS["SFT, shuffled"]
+    trainer = setup.trainer(dyn.WeightSamples(WEIGHTS), setup.dataset(MANY))
+    trainer.train_dataset = trainer.train_dataset.map(lambda row: row)
+    kept = np.ones(len(setup.trainer(max_length=5).train_dataset))
+    for each in trainer, setup.trainer(dyn.WeightSamples(kept), max_length=5):
+        with pytest.raises(ValueError, match="`shuffle_dataset` has made. Pass a column name"):
+            each.train()
+
+
+def test_packed_rows_that_each_hold_one_long_sample():
+    trainer = trained(Setup(form="text", options=PACKED), dyn.TrackSamples(), max_length=4, padding_free=False)[0]
+    assert (trainer.stats.seen == 1).all()
+
+
+@pytest.mark.parametrize("kind", [dyn.BatchByBin, dyn.KeepTogether])
+def test_a_policy_that_counts_samples_is_refused_under_packing(kind):
+    with pytest.raises(ValueError, match=f"{kind.__name__} counts a batch in samples.*padding_free"):
+        trained(SETUPS["SFT, packing"], kind("source"))
+
+
 def test_a_collator_that_tokenizes_and_joins_is_followed_by_its_positions():
     def collator():
         return lambda rows: SETUPS["Trainer, padding-free"].collator()([HF.dataset(MANY)[row["row"]] for row in rows])

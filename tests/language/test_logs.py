@@ -8,7 +8,7 @@ import pytest
 import transformers as hf
 from adapters import DATA, train
 from fastai.callback.progress import CSVLogger
-from language_models import SETUPS, N, watched
+from language_models import SETUPS, N, samples, watched
 from lightning.pytorch import loggers
 from support import make_dls, make_learner
 
@@ -101,6 +101,14 @@ def test_several_columns_and_several_policies():
     (trainer := SETUPS["Trainer"].trainer(policies, data)).train()
     assert list(trainer.stats.by_epoch())[1:] == [f"loss/{name}" for name in ("own/0", "own/1", "web/0", "web/1", 0, 1)]
     assert pickle.loads(pickle.dumps(policies[0])).by == ["source", "half"]
+
+
+def test_a_class_label_gives_its_names_and_a_sample_with_no_labelled_token_does_not_count():
+    data = SETUPS["SFT"].dataset().class_encode_column("source")
+    (trainer := SETUPS["SFT, packing"].trainer(dyn.TrackSamples("source"), data, max_length=4)).train()
+    labelled = np.flatnonzero([len(prompt) < 4 for prompt, _, _ in samples()])
+    assert 0 < len(labelled) < N
+    assert ours_in(trainer.stats.by_epoch().iloc[0]) == means_of(trainer.stats.loss, SOURCES, labelled)
 
 
 def test_a_wrong_column_or_too_many_groups_are_refused_at_once():

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.adapters.trainer.prepared import list_lengths
+from fastai_dynsample.adapters.trainer.prepared import has_labels, list_lengths
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.aligning import values_for
 from fastai_dynsample.data.catalog import Catalog
@@ -74,6 +74,13 @@ class TrainerCatalog(Catalog):
         if not self._is_one_a_sample:
             raise ValueError(f"`{self._key}` has a label for each token, not one for each sample. Pass `labels=`.")
         return self.stored or self._read()
+
+    def without_labels(self) -> Array:
+        "Truncation may have left a sample only its prompt."
+        is_stored = self._is_arrow and self._key == "labels" and self.split is None
+        if not is_stored or self.dataset.format["type"] == "custom" or np.ndim(self._first["labels"]) != 1:
+            return super().without_labels()
+        return np.flatnonzero(~has_labels(self.dataset))
 
     def _lengths(self, name: str) -> Array:
         "Of what the collator gets under this key."

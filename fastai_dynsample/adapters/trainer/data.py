@@ -17,7 +17,7 @@ from torch.utils import data as tud
 from fastai_dynsample.adapters.trainer.catalog import TrainerCatalog
 from fastai_dynsample.adapters.trainer.joining import PLACES, Flattening, Packing, joins_samples
 from fastai_dynsample.adapters.trainer.places import Pairs, PlacedRows, Places
-from fastai_dynsample.adapters.trainer.prepared import Prepared
+from fastai_dynsample.adapters.trainer.prepared import Prepared, prepared_in
 from fastai_dynsample.core.arrange import Collation, Layout
 from fastai_dynsample.core.plan import Plan, deal_like_accelerate
 from fastai_dynsample.data.catalog import is_ascending
@@ -86,9 +86,10 @@ def has_pairs(trainer: Any) -> bool:
 
 
 class TrainerData:
-    "The `loader` of a `trainer`, and the `dataset` that it was made from. TRL may have `prepared` that."
+    "The `loader` of a `trainer`, and the `dataset` that it was made from. TRL may have prepared that."
 
-    def __init__(self, trainer: Any, loader: Any, dataset: Any, prepared: Prepared | None, world: int) -> None:
+    def __init__(self, trainer: Any, loader: Any, dataset: Any, world: int) -> None:
+        prepared = prepared_in(trainer, dataset)
         batches, self.sampler = _sampler_of(loader, type(trainer).__name__)
         self.prepared, self.kind = prepared, Pairs if has_pairs(trainer) else Places
         room, collator = prepared.room if prepared else None, trainer.data_collator
@@ -105,12 +106,14 @@ class TrainerData:
         if prepared is not None:
             self._follow(prepared)
             loaded = prepared.for_loading(loaded)
+        if getattr(trainer.args, "shuffle_dataset", False) and (prepared is None or prepared.members is not None):
+            self.catalog.shuffled_length = len(self.catalog.pool)
         self.catalog.most_tokens = getattr(collator, "max_length", None) if self.kind is Pairs else None
         collate = (
             Packing(loader.collate_fn, room) if room else Flattening(loader.collate_fn) if joins else loader.collate_fn
         )
         self.feed = Feed(_Twin(loader, loaded, collate), counts_rows=False)
-        self.feed.catalog = self.catalog
+        self.feed.catalog, self.feed.probed = self.catalog, joins  # Joined samples have their places noted
 
     def _follow(self, prepared: Prepared) -> None:
         "Plan the user's own rows."

@@ -10,12 +10,13 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fastai_dynsample.adapters.trainer.joining import PACK, PACK_SIZE
+from fastai_dynsample.adapters.trainer.outputs import IGNORED
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.order import ranges, starts_of
 from fastai_dynsample.core.plan import Plan
@@ -35,6 +36,15 @@ def list_lengths(dataset: Any, name: str) -> Array:
     return np.concatenate(
         [np.empty(0, np.int64), *(np.asarray(part.value_lengths()) for part in _chunks(dataset, name))]
     )
+
+
+def has_labels(dataset: Any) -> Array:
+    "For each row of a Hugging Face dataset: does any of its tokens have one?"
+    found = [np.empty(0, bool)]
+    for part in _chunks(dataset, "labels"):
+        before = np.append(0, np.cumsum(np.asarray(part.flatten()) != IGNORED))
+        found.append(np.diff(before[np.cumsum(np.asarray(part.value_lengths()))], prepend=0) > 0)
+    return np.concatenate(found)
 
 
 def _row_numbers(dataset: Any) -> Array:
@@ -101,10 +111,13 @@ def _refuse_cuts(args: Any, lengths: Array) -> None:
         )
 
 
-def prepared_in(trainer: Any, name: str, dataset: Any) -> Prepared | None:
-    "How the `dataset` that TRL calls `name` was made, unless the user has put another in its place."
-    prepared: Prepared | None = getattr(trainer, "_prepared", {}).get(name)
-    return prepared if prepared is not None and prepared.result is dataset else None
+def prepared_in(trainer: Any, dataset: Any) -> Prepared | None:
+    "How TRL made this `dataset`. None if the user has put it in place of TRL's."
+    return next((each for each in getattr(trainer, "_prepared", {}).values() if each.result is dataset), None)
+
+
+def _without_the_number(formatting_func: Callable[[Any], Any], row: Any) -> Any:
+    return formatting_func({name: row[name] for name in row if name != _ROW})
 
 
 def _as_its_number(row: dict[str, Any]) -> dict[str, Any]:
@@ -118,9 +131,11 @@ def _first_labels(packed: Any) -> Iterator[Array]:
         yield labels[starts_of(lengths)].astype(np.int64)
 
 
-def prepared_by(prepare: Callable[..., Any], call: inspect.BoundArguments) -> Prepared:
+def prepared_by(prepare: Callable[..., Any], call: inspect.BoundArguments, trains: bool) -> Prepared:
     "Make this `call` of a TRL trainer's method for its datasets."
     source, args = call.arguments["dataset"], call.arguments["args"]
+    if call.arguments.get("formatting_func") is not None:
+        call.arguments["formatting_func"] = partial(_without_the_number, call.arguments["formatting_func"])
 
     def made_of(dataset: Any, **changes: Any) -> Any:
         return prepare(**call.arguments | changes | {"dataset": dataset})
@@ -138,7 +153,7 @@ def prepared_by(prepare: Callable[..., Any], call: inspect.BoundArguments) -> Pr
     if lengths.max() > room:
         tokens = tokens.map(lambda row: {name: row[name][:room] for name in ("input_ids", "labels")})
     found = Prepared(source, tokens.remove_columns(_ROW), _row_numbers(tokens), result, room)
-    if call.arguments["dataset_name"] == "train":
+    if trains:
         _refuse_cuts(args, lengths)
         # The same lengths are packed in the same way, and these labels tell where each sample went
         traced = made_of(tokens.select_columns(["input_ids", _ROW]).map(_as_its_number), formatting_func=None)

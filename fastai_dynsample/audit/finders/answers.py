@@ -127,7 +127,8 @@ def doubts_of_answers(
     p_wrong = np.full(len(readable), np.nan)
     p_wrong[rows], skill = chance_of_swaps(signs[: len(rows)], signs[len(rows) :])
     running.notes.append(
-        "A wrong label is here an answer that does not fit its prompt, and a duplicate is a repeated prompt."
+        "A wrong label is here an answer that does not fit its prompt, and a duplicate is a repeated prompt. Of a "
+        "chat, only the last answer is judged."
     )
     if skill < _WEAK:
         running.notes.append(

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/audit/samples/exchanges.ipynb #9410a728
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,7 @@ from fastai_dynsample.judging.margins import spaced
 # %% ../../../nbs/audit/samples/exchanges.ipynb #e6a16936
 _LOOKED_AT = 32  # The rows that show whether a dataset has prompts
 _TELLING = 5  # Tokens. A shorter answer, such as "Yes", fits many questions
+_LOOSE_END = 16  # Tokens. A template may end a prompt in another way when an answer follows
 _NOTHING = np.empty(0, np.int32)
 
 
@@ -90,11 +92,8 @@ class _Splitter:
     "Splits the rows of one dataset, as the `trainer` collates them."
 
     def __init__(self, trainer: Any, catalog: Catalog, tokenizer: Any) -> None:
-        self.loader, self.dataset, self.tokenizer = (
-            trainer.get_test_dataloader(catalog.dataset),
-            catalog.dataset,
-            tokenizer,
-        )
+        self.loader, self.dataset = trainer.get_test_dataloader(catalog.dataset), catalog.dataset
+        self.tokenizer, self.chat_template = tokenizer, getattr(trainer, "chat_template", None)
         self.has_two_sides = trainer.model.config.is_encoder_decoder
 
     def _as_written(self, row: int) -> Array:
@@ -104,12 +103,14 @@ class _Splitter:
         if not prompt or self.tokenizer is None:
             return _NOTHING
         if isinstance(prompt, str):
-            return np.array(self.tokenizer(prompt, verbose=False)["input_ids"])
+            has_start = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
+            return np.array(self.tokenizer(prompt, add_special_tokens=not has_start, verbose=False)["input_ids"])
         if self.tokenizer.chat_template is None:
             return _NOTHING
-        return np.array(
-            self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
-        )
+        tools = json.loads(item["tools"]) if isinstance(item.get("tools"), str) else item.get("tools")
+        options = {"chat_template": self.chat_template, "tools": tools or None, **item.get("chat_template_kwargs", {})}
+        written = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True, **options)
+        return np.array(written["input_ids"])
 
     def __call__(self, row: int) -> tuple[Array, Array]:
         "The answer is the last run of labelled tokens. Of a pair, it is the chosen one."
@@ -128,7 +129,8 @@ class _Splitter:
         end = len(marks) - marks[::-1].argmax()
         start = end - np.append(~marks[:end][::-1], True).argmax()
         if marks[:2].any():  # The prompt trains too. Some collators never label the first token
-            start = _in_common(self._as_written(row), tokens) or end
+            start = _in_common(written := self._as_written(row), tokens)
+            start = start if start and start >= len(written) - _LOOSE_END else end
         return tokens[:start], tokens[start:end]
 
 

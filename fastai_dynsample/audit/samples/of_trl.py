@@ -20,36 +20,55 @@ def _is_of_trl(trainer: Any, dataset: Any) -> bool:
     return is_a(trainer, "SFTTrainer", "DPOTrainer", package="trl") and is_a(dataset, "Dataset", package="datasets")
 
 
-def _as_written(dataset: Any, end: str | None) -> Any:
-    "Without the `end` token that TRL has added to the texts. `apply` knows a row by those."
-    names = [name for name in ("text", "completion", "chosen", "rejected") if name in dataset.column_names]
+def _is_wrapped(trainer: Any, dataset: Any) -> bool:
+    "That way of packing leaves no trace in the dataset."
+    args = trainer.args
+    if getattr(args, "packing_strategy", None) != "wrapped":
+        return False
+    return bool(args.packing if dataset is trainer.train_dataset or args.eval_packing is None else args.eval_packing)
+
+
+def _as_written(dataset: Any, trainer: Any) -> Any:
+    "Without the end token that TRL has added to the texts. `apply` knows a row by those."
+    end, text = (
+        getattr(trainer.processing_class, "eos_token", None),
+        getattr(trainer.args, "dataset_text_field", "text"),
+    )
+    names = [name for name in (text, "completion", "chosen", "rejected") if name in dataset.column_names]
     names = [name for name in names if end and str(getattr(dataset.features[name], "dtype", "")).endswith("string")]
     if not names or dataset.format["type"] == "custom":
         return dataset
     return dataset.map(lambda row: {name: row[name] and row[name].removesuffix(end) for name in names})
 
 
-def catalog_of(trainer: Any, split: str, dataset: Any, request: Request) -> Catalog:
+def catalog_of(trainer: Any, dataset: Any, request: Request) -> Catalog:
     "Of one of the datasets of any `trainer`."
-    prepared = prepared_in(trainer, split, dataset) or prepared_in(trainer, "eval", dataset)
+    prepared = prepared_in(trainer, dataset)
     if prepared is not None:
         return Catalog(prepared.with_all_columns(), prepared.members)
     if not _is_of_trl(trainer, dataset):
         return Catalog(dataset)
-    is_packed = getattr(trainer.args, "packing", False) and getattr(trainer.args, "max_length", None)
-    if (split == "train" and is_packed) or (getattr(trainer.args, "shuffle_dataset", False) and request.key is None):
+    is_packed = "seq_lengths" in dataset.column_names or _is_wrapped(trainer, dataset)
+    if is_packed or (getattr(trainer.args, "shuffle_dataset", False) and request.key is None):
         raise ValueError(
             f"TRL has {'packed' if is_packed else 'shuffled'} the dataset, so its rows are no longer yours. Make the "
             f"trainer with `with_sampling({type(trainer).__name__})`, which keeps track of them."
         )
-    return Catalog(_as_written(dataset, getattr(trainer.processing_class, "eos_token", None)))
+    return Catalog(_as_written(dataset, trainer))
+
+
+def as_given(trainer: Any, datasets: dict[Any, Any]) -> dict[Any, Catalog] | None:
+    "With nothing that TRL has added or cut, as `apply` will get them. None if that is not known."
+    made = {name: prepared_in(trainer, dataset) for name, dataset in datasets.items()}
+    found = {name: Catalog(each.source, each.members) for name, each in made.items() if each is not None}
+    return found if len(found) == len(datasets) else None
 
 
 def notes_on(trainer: Any, catalogs: dict[Any, Catalog]) -> list[str]:
     most, catalog = getattr(trainer.args, "max_length", None), catalogs.get("train")
     if not most or catalog is None or not _is_of_trl(trainer, catalog.dataset):
         return []
-    if prepared_in(trainer, "train", trainer.train_dataset):
+    if prepared_in(trainer, trainer.train_dataset):
         dropped = sum(each.n - len(each.pool) for each in catalogs.values())
         return [f"{dropped:,} rows are left out, as TRL drops them: their prompts fill `max_length`."] * bool(dropped)
     name = "input_ids" if "input_ids" in catalog.reader.column_names else "prompt_ids"

@@ -26,7 +26,7 @@ from fastai_dynsample.audit.samples.columns import ArrowColumns, FrameColumns, p
 from fastai_dynsample.audit.samples.datasets import has_columns, part_of, root_of
 from fastai_dynsample.audit.samples.exchanges import Exchanges, exchanges_of
 from fastai_dynsample.audit.samples.folders import part_in_folder
-from fastai_dynsample.audit.samples.of_trl import catalog_of, notes_on
+from fastai_dynsample.audit.samples.of_trl import as_given, catalog_of, notes_on
 from fastai_dynsample.audit.samples.samples import Inputs, Part, Request, Samples, joined, names_columns
 from fastai_dynsample.core.checks import as_array
 from fastai_dynsample.data.catalog import Catalog
@@ -112,6 +112,9 @@ def _by_split(dls: Any) -> dict[str, Any]:
 def _of_trainer(trainer: Any, request: Request) -> Reading:
     held_out = trainer.eval_dataset if isinstance(trainer.eval_dataset, Mapping) else {"valid": trainer.eval_dataset}
     datasets = {name: data for name, data in {"train": trainer.train_dataset, **held_out}.items() if data is not None}
+    notes = []
+    if "train" in held_out and trainer.train_dataset is not None:
+        datasets["train"], notes = trainer.train_dataset, ["The evaluation set that is called 'train' is left out."]
     if not datasets:
         raise ValueError("The Trainer has neither a `train_dataset` nor an `eval_dataset` to audit.")
     for dataset in datasets.values():
@@ -121,13 +124,22 @@ def _of_trainer(trainer: Any, request: Request) -> Reading:
         request = replace(request, decode=partial(tokenizer.decode, skip_special_tokens=True))
     config = getattr(trainer.model, "config", None)
     request = replace(request, task=request.task or _TASK_OF_LOSS.get(LossFacts.of_config(config, 0).takes or ""))
-    catalogs = {name: catalog_of(trainer, name, dataset, request) for name, dataset in datasets.items()}
+    catalogs = {name: catalog_of(trainer, dataset, request) for name, dataset in datasets.items()}
     for catalog in catalogs.values():
         catalog.read_config(config)
     exchanges = exchanges_of(trainer, catalogs.values(), tokenizer) if request.label is None else None
     has_prompts = exchanges is not None and request.inputs is None
     samples = _of_datasets(catalogs, replace(request, needs_inputs=False) if has_prompts else request, has_model=True)
-    samples = replace(samples, notes=samples.notes + notes_on(trainer, catalogs))
+    if exchanges is None and is_a(trainer, "SFTTrainer", package="trl"):
+        notes.append(
+            "No prompts were found, so each text is ranked by its most doubted token. To judge answers, give the "
+            "dataset `prompt` and `completion` columns, or `messages`."
+        )
+    samples = replace(samples, notes=samples.notes + notes + notes_on(trainer, catalogs))
+    if (given := as_given(trainer, datasets)) is not None:
+        samples = replace(
+            samples, sources=_of_datasets(given, replace(request, inputs=None, needs_inputs=False)).sources
+        )
     if exchanges is None:
         return Reading(samples, catalogs)
     if has_prompts:
