@@ -15,14 +15,14 @@ from fastai_dynsample import BatchByLength, audit_data
 from .public_data import found
 from .runs import Result, Run
 
-GPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
-TRAINED, HELD_OUT, AUDITED = slice(320), slice(3800, 4000), slice(1000, 3000)  # The audit was tuned on rows from 4,000
+MODEL = "distilbert/distilgpt2"
+TRAINED, HELD_OUT, AUDITED = slice(240), slice(3850, 4000), slice(1000, 3000)  # The audit was tuned on rows from 4,000
 ROWS_IN_A_BATCH = 8  # TRL's default
 SWAPPED = 0.1
 METHODS: dict[str, dict[str, Any]] = {
     "TRL's default": {},
     "TRL, grouped by length": {"train_sampling_strategy": "group_by_length"},
-    "TRL, packing": {"packing": True, "per_device_train_batch_size": 1},  # With 8 rows the epoch would have 7 steps
+    "TRL, packing": {"packing": True, "per_device_train_batch_size": 1},  # With 8 rows the epoch would have 6 steps
     "BatchByLength": {},
     "BatchByLength, max_tokens": {},
 }
@@ -34,7 +34,7 @@ def dolly(rows: slice) -> pd.DataFrame:
     return pd.DataFrame({"prompt": prompts, "completion": " " + table.response}).reset_index(drop=True)
 
 
-def trainer_for(model: str, table: pd.DataFrame, folder: str, policies: Any, seed: int, **options: Any) -> Any:
+def trainer_for(table: pd.DataFrame, folder: str, policies: Any, seed: int, **options: Any) -> Any:
     """With no `policies` it is the stock trainer. All is at TRL's defaults but bf16, which many CPUs lack."""
     import transformers as hf
     import trl
@@ -47,7 +47,7 @@ def trainer_for(model: str, table: pd.DataFrame, folder: str, policies: Any, see
     config, sft = trl.SFTConfig, trl.SFTTrainer
     make = sft if policies is None else partial(with_sampling(sft), policies=policies)
     trainer = make(
-        model, config(folder, num_train_epochs=1, seed=seed, **quiet, **options), None, Dataset.from_pandas(table)
+        MODEL, config(folder, num_train_epochs=1, seed=seed, **quiet, **options), None, Dataset.from_pandas(table)
     )
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
@@ -57,7 +57,7 @@ def held_out_loss(model: Any, folder: str) -> float:
     """The mean over the answers' tokens, with no padding."""
     import torch
 
-    rows, total, count = trainer_for(PYTHIA, dolly(HELD_OUT), folder, None, 0).train_dataset, 0.0, 0
+    rows, total, count = trainer_for(dolly(HELD_OUT), folder, None, 0).train_dataset, 0.0, 0
     for row in rows:
         tokens, labels = (torch.tensor([row[key]]) for key in ("input_ids", "labels"))
         with torch.no_grad():
@@ -70,9 +70,9 @@ def fit(method: str, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         policies = BatchByLength() if "BatchByLength" in method else None
         if "max_tokens" in method:  # As many as a batch has on average, so the steps stay about the same
-            lengths = list(map(len, trainer_for(PYTHIA, dolly(TRAINED), folder, None, 0).train_dataset["input_ids"]))
+            lengths = list(map(len, trainer_for(dolly(TRAINED), folder, None, 0).train_dataset["input_ids"]))
             policies = BatchByLength(max_tokens=ROWS_IN_A_BATCH * float(np.mean(lengths)))
-        trainer, tokens = trainer_for(PYTHIA, dolly(TRAINED), folder, policies, seed, **METHODS[method]), []
+        trainer, tokens = trainer_for(dolly(TRAINED), folder, policies, seed, **METHODS[method]), []
         hook = trainer.model.register_forward_pre_hook(
             lambda _, __, inputs: tokens.append(inputs["input_ids"].numel()), with_kwargs=True
         )
@@ -86,17 +86,17 @@ def fit(method: str, seed: int) -> Result:
 
 def untrained() -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        return {"loss": held_out_loss(trainer_for(PYTHIA, dolly(HELD_OUT), folder, None, 0).model, folder)}
+        return {"loss": held_out_loss(trainer_for(dolly(HELD_OUT), folder, None, 0).model, folder)}
 
 
-def audited(model: str, epochs: int, embeds: bool, share: float, rows: int) -> Result:
+def audited(epochs: int, embeds: bool, share: float, rows: int) -> Result:
     """The swapped rows pass their answers on in a ring, so each has another row's."""
     table = dolly(AUDITED)[:rows]
     ring = np.random.default_rng(0).permutation(rows)[: round(share * rows)]
     table.loc[ring, "completion"] = table.completion.to_numpy()[np.roll(ring, 1)]
     is_swapped = np.isin(np.arange(rows), ring)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(model, table, folder, BatchByLength(), 0)
+        trainer = trainer_for(table, folder, BatchByLength(), 0)
         if epochs:
             trainer.train()
         start = time.process_time()
@@ -113,15 +113,8 @@ def runs(quick: bool) -> Iterator[Run]:
     if quick:  # Quick runs download nothing
         return
     yield {"task": "fit", "method": "before the fit", "seed": 0}, untrained
-    for seed in range(2):
-        for method in METHODS if seed == 0 else ["TRL's default", "BatchByLength"]:  # To show the noise
-            yield {"task": "fit", "method": method, "seed": seed}, partial(fit, method, seed)
-    names = "model", "epochs", "embeds", "share", "rows"
-    for case in [
-        (GPT2, 0, True, SWAPPED, 2000),
-        (GPT2, 0, False, SWAPPED, 1000),
-        (GPT2, 0, True, 0.0, 1000),
-        (GPT2, 1, True, SWAPPED, 500),
-        (PYTHIA, 0, True, SWAPPED, 1000),
-    ]:
+    for method, seed in [*((method, 0) for method in METHODS), ("BatchByLength", 1)]:  # The last shows the noise
+        yield {"task": "fit", "method": method, "seed": seed}, partial(fit, method, seed)
+    names = "epochs", "embeds", "share", "rows"
+    for case in (0, True, SWAPPED, 800), (0, True, 0.0, 300), (1, True, SWAPPED, 240), (0, False, SWAPPED, 300):
         yield {"task": "audit", **dict(zip(names, case))}, partial(audited, *case)

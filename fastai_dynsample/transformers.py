@@ -41,7 +41,9 @@ from fastai_dynsample.freezing.state import Freezing
 from fastai_dynsample.loading.source import check_map_style
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.recent import RecentLosses
+from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.packing import pack, unpack
+from fastai_dynsample.tensors.walking import mapped
 
 # %% ../nbs/transformers.ipynb #79c3845e
 try:
@@ -57,6 +59,11 @@ except ModuleNotFoundError as error:
 # %% ../nbs/transformers.ipynb #67d90c6b
 _STATE_FILE = "sampling.npz"  # In each checkpoint's folder
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+
+
+def _on_device(device: torch.device, batch: Any) -> Any:
+    "As from the stock loader, which also moves any object that has a `to`. The tensors go without a wait."
+    return send_to_device(mapped(batch, partial(sent, device=device)), device)
 
 
 def _given_losses(trainer: Any) -> Any:
@@ -306,7 +313,7 @@ class SamplingTrainer(Trainer):
         fit = self._fit
         assert fit is not None
         left = plan.steps - fit.run.step
-        send = partial(send_to_device, device=self.args.device, non_blocking=self.accelerator.non_blocking)
+        send = partial(_on_device, self.args.device)
         with closing(fit.data.batches(plan, fit.run.ranks.rank, fit.run.step, send)) as source:
             fit.batches = RestOfEpoch(fit.batches.dataset, left, source)
             sizes = {"steps_in_epoch": left, "num_update_steps_per_epoch": fit.updates(left)}

@@ -164,7 +164,7 @@ class Record:
             choice("decision", decision, DECISIONS)
         if "accept" in decisions and not self.about.can_relabel:
             raise ValueError(
-                "This audit has no labels that could be changed, as masks, tokens and answers cannot. Drop the rows."
+                "This audit has no labels that could be changed, as answers, masks and tokens cannot. Drop the rows."
             )
         suggested = objects(first if label is None else label for first, label in zip(own, labels))
         absent = [

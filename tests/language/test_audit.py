@@ -1,6 +1,7 @@
 """The audit of an instruction set, through each trainer and in each form that its rows have."""
 
 import json
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -28,6 +29,7 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score
 
 import fastai_dynsample as dyn
+from fastai_dynsample.audit.samples.exchanges import Exchanges
 from fastai_dynsample.judging.swaps import chance_of_swaps
 
 ROWS = exchanges()
@@ -207,9 +209,15 @@ def test_an_evaluation_set_that_is_called_train_is_left_out():
     assert keys_of(found, "wrong_label") == SWAPPED and "called 'train' is left out" in str(found)
 
 
+def test_the_review_leaves_out_the_lines_of_a_template():
+    words = SimpleNamespace(decode=lambda tokens, **_: bytes(tokens).decode())
+    prompts = [np.array(list(f"system\nBe brief\nuser\nWhat is {it}?\nassistant\n".encode())) for it in "AB"]
+    assert Exchanges(prompts, [np.array(list(b" Yes"))] * 2, words).pieces(1) == ["What is B?\n", "Yes"]
+
+
 def test_an_answer_cannot_be_relabelled_and_the_workbook_has_its_text():
     found = audit(trainer_of())
-    with pytest.raises(ValueError, match="answers cannot. Drop the rows"):
+    with pytest.raises(ValueError, match="as answers, masks and tokens cannot. Drop the rows"):
         found.decide(SWAPPED[:1], "accept")
     found.to_excel("review.xlsx")
     cells = [cell for sheet in openpyxl.load_workbook("review.xlsx") for row in sheet.values for cell in row]

@@ -120,9 +120,11 @@ class LoopSetUp:
         progress = None
         if run.epoch is not None and run.epoch.draft.stats is run.stats:
             progress = progress_of(run, step, {run.ranks.rank: run.read_ledger(None if passes["open"] else step)})
+        layout = asdict(settings.layout)
+        del layout["collation"]  # Only a Hugging Face trainer has its own
         state = {
             "attributes": {name: value for name, value in vars(self).items() if name not in self._INSIDE},
-            "settings": {**vars(settings), "layout": asdict(settings.layout)},
+            "settings": {**vars(settings), "layout": layout},
             "ranks": run.ranks.to_plain(),
             "shared": None if settings.policies else run.shared.to_plain(),  # Policies bring it along
             "progress": progress,

@@ -61,10 +61,13 @@ class Exchanges:
         (head, tail), prompt = self.template, self.prompts[row]
         return prompt[len(head) : len(prompt) - len(tail)] if len(self.answers[row]) else prompt
 
-    def text(self, tokens: Array) -> str:
+    def _decoded(self, tokens: Array) -> str:
         if self.tokenizer is None:
             return " ".join(map(str, tokens))
-        return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)).strip()
+        return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+
+    def text(self, tokens: Array) -> str:
+        return self._decoded(tokens).strip()
 
     def _inputs(self, get: Callable[[int], str]) -> Inputs:
         return Inputs("tokens" if self.tokenizer is None else "text", get)
@@ -84,8 +87,10 @@ class Exchanges:
         return self._inputs(lambda row: self.text(self.answers[row]))
 
     def pieces(self, row: int) -> list[str]:
-        "For the review."
-        return [f"{self.text(self.prompts[row])}\n", self.text(self.answers[row])]
+        "For the review, without the lines that all prompts start and end with."
+        (head, tail), prompt = (self._decoded(part) for part in self.template), self._decoded(self.prompts[row])
+        own = prompt.removeprefix(head.rpartition("\n")[0]).removesuffix(tail.partition("\n")[2]).strip()
+        return [f"{own or prompt.strip()}\n", self.text(self.answers[row])]
 
 # %% ../../../nbs/audit/samples/exchanges.ipynb #f3331951
 class _Splitter:
