@@ -71,3 +71,21 @@ def test_lightning(device, waits):
     trainer.fit(module, dyn.PlanLoader(TensorDataset(*tensors(48)), 8, there, n_epoch=2, seed=0))
     assert_alike(fit, loop_fit("PlanLoader", "cpu", here))
     assert fit.late_waits == []
+
+
+@pytest.mark.parametrize("name", ["Trainer, padding-free", "Trainer, experts", "SFT, packing", "DPO"])
+def test_a_language_model(name, device, monkeypatch):
+    from language_models import SETUPS, WEIGHTS
+
+    def fit(on_cpu):
+        policies = [dyn.WeightSamples(WEIGHTS), dyn.TrackSamples("source")]
+        trainer = SETUPS[name].trainer(policies, use_cpu=on_cpu, gradient_checkpointing=False)  # The stand-in lacks it
+        trainer.train()
+        return trainer
+
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    here = fit(True)
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))
+    assert (there := fit(False)).model.device == device
+    np.testing.assert_allclose(there.stats.loss, here.stats.loss, rtol=0.01)
+    torch.testing.assert_close(there.model.cpu().state_dict(), here.model.state_dict(), rtol=0.01, atol=1e-3)

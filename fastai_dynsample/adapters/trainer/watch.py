@@ -99,9 +99,8 @@ class Watch:
         predictions = predictions_of(batch.trained_on)
         values, target = self.recipe.flat(batch.trained_on, batch)
         count = len(values) * source.shape[0] // len(predictions)
-        ranks = torch.arange(count, device=target.device) * 0.618 % 1 + (
-            target.view(len(values), -1)[:count, 0] != IGNORED
-        )
+        is_labelled = target.view(len(values), -1)[:count, 0] != IGNORED
+        ranks = (torch.arange(count, device=target.device) * 0.618).frac() + is_labelled  # Spread out, those first
         chosen = ranks.topk(min(count, _PROBED)).indices
         with torch.enable_grad():
             some = values.detach()[chosen].float().requires_grad_()
