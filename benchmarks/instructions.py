@@ -94,13 +94,13 @@ def audited(epochs: int, embeds: bool, share: float, rows: int) -> Result:
     table = dolly(AUDITED)[:rows]
     ring = np.random.default_rng(0).permutation(rows)[: round(share * rows)]
     table.loc[ring, "completion"] = table.completion.to_numpy()[np.roll(ring, 1)]
-    is_swapped = np.isin(np.arange(rows), ring)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_for(table, folder, BatchByLength(), 0)
         if epochs:
             trainer.train()
         start = time.process_time()
         found = audit_data(trainer, features=None if embeds else False, cache=False, quiet=True).table
+    is_swapped = found.index.isin(ring)  # TRL drops the few rows whose prompts are too long
     flagged = found.wrong_label.to_numpy(bool, na_value=False)
     result = {"cpu_seconds": time.process_time() - start, "flagged": 100 * flagged.mean()}
     if not share:
