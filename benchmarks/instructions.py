@@ -22,7 +22,7 @@ SWAPPED = 0.1
 METHODS: dict[str, dict[str, Any]] = {
     "TRL's default": {},
     "TRL, grouped by length": {"train_sampling_strategy": "group_by_length"},
-    "TRL, packing": {"packing": True, "per_device_train_batch_size": 1},  # With 8 rows the epoch would have 6 steps
+    "TRL, packing": {"packing": True, "per_device_train_batch_size": 1},  # With 8 rows the epoch would have 5 steps
     "BatchByLength": {},
     "BatchByLength, max_tokens": {},
 }
