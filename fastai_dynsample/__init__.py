@@ -43,6 +43,7 @@ from .policies.size import EpochSize
 from .policies.together import KeepTogether
 from .policies.track import TrackSamples
 from .policies.weight import WeightSamples
+from .streams.stream import Stream
 from .transforms import AugmentIf, SampleTransform
 
 answer_to_old_paths()
@@ -74,6 +75,7 @@ __all__ = [
     "SaveSampling",
     "SkipEasy",
     "SkipNoisy",
+    "Stream",
     "TrackSamples",
     "UnreducedLoss",
     "UseAudit",

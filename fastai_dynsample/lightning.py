@@ -8,6 +8,7 @@ __all__ = ['Sampling']
 # %% ../nbs/lightning.ipynb #7832c9a6
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fastai_dynsample.adapters.loop.set_up import join_ranks
 from fastai_dynsample.core.checks import warn
 from fastai_dynsample.engine.pace import paced
 from fastai_dynsample.measure.recent import RecentLosses
+from fastai_dynsample.streams.run import StreamRun
 
 # %% ../nbs/lightning.ipynb #d6899088
 try:
@@ -178,6 +180,8 @@ class Sampling(Callback):
         self._usual = self._length = 0  # The batches of the epoch that Lightning measured, and of the one under way
         self._goes_on, self._bar_is_unset, self._has_resumed = True, False, False
         self._is_fitting, self._epochs, self._by_steps = False, 0, False  # Does `max_steps` set the fit's length?
+        self._val_check_batch: Any = None  # As Lightning has set it for a stream
+        self._has_no_batches = False  # Is Lightning's iterator still the one that it made too early?
         self._has_checked_calls = False  # In this epoch
         self._validated = False  # Since the latest batch
         self._is_closing = False  # From an epoch's last batch until its `on_train_epoch_end`
@@ -206,6 +210,12 @@ class Sampling(Callback):
         self._loader._guard.is_followed = True
         self._passes.run.recent = RecentLosses(self._passes.run.team.loss_groups)
         self._by_steps = trainer.max_steps == trainer.estimated_stepping_batches != -1
+        run = self._passes.run
+        if isinstance(run, StreamRun):
+            self._has_no_batches = True
+            self._val_check_batch, run.trained_lag = trainer.val_check_batch, trainer.accumulate_grad_batches
+            if trainer.max_steps > 0 and not (run.team.n_epoch and run.stream.length):
+                run.reading = replace(run.reading, n_steps=trainer.max_steps * trainer.accumulate_grad_batches)
         saved, self._saved = self._saved, {}
         if saved:
             self._loader.load_state_dict(saved["sampling"])
@@ -227,14 +237,29 @@ class Sampling(Callback):
     def _begin(self, trainer: Any, resumes: bool) -> None:
         passes = self._passes
         passes.announce(trainer.current_epoch, resumes)
-        plan = passes.run.plan
-        assert plan is not None
-        self._length, self._bar_is_unset = _limited(trainer, plan.steps), resumes
-        self._goes_on = bool(plan.steps) or passes.run.outlasts_empty_epoch()
+        run = passes.run
+        steps = run.known_steps if isinstance(run, StreamRun) else getattr(run.plan, "steps", 0)
+        self._length, self._bar_is_unset = sys.maxsize if steps is None else _limited(trainer, steps), resumes
+        self._goes_on = steps != 0 or run.outlasts_empty_epoch()
         passes.begin_announced()
-        self._has_checked_calls, self._first = False, passes.run.step
-        self._schedules = _Schedules(trainer, self._length, self._usual, self._by_steps)
-        _set_length(trainer, self._length)
+        self._has_checked_calls, self._first = False, run.step
+        self._schedules = _Schedules(
+            trainer, self._length, self._length if steps is None else self._usual, self._by_steps
+        )
+        if steps is None:
+            self._open_end(trainer)
+        else:
+            _set_length(trainer, self._length)
+
+    def _open_end(self, trainer: Any) -> None:
+        "For an epoch of a stream whose batches are not known ahead. Lightning finds its end by reading one ahead."
+        loop = trainer.fit_loop
+        loop.max_batches, trainer.val_check_batch = self._usual, self._val_check_batch
+        loop._combined_loader.limits = [self._usual]
+        self._length = int(min(self._usual, sys.maxsize))
+        if self._has_no_batches:
+            iter(loop._data_fetcher)
+        self._has_no_batches = False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._group = trainer.accumulate_grad_batches
@@ -252,7 +277,9 @@ class Sampling(Callback):
         assert self._schedules is not None
         self._schedules.follow(batch_idx + 1)
         passes.trained, self._validated = batch_idx + 1, False
-        if passes.run.team.loss_groups:
+        if isinstance(passes.run, StreamRun) and trainer.is_last_batch:
+            self._length = passes.trained
+        if passes.run.logs_groups:
             self._log(trainer, batch_idx + 1)
         if passes.trained == self._length:
             if _only_updates_batchnorm(trainer):

@@ -25,6 +25,7 @@ from fastai_dynsample.adapters.trainer.places import PlacedRows
 from fastai_dynsample.adapters.trainer.prepared import Prepared, prepared_by
 from fastai_dynsample.adapters.trainer.schedule import Paced
 from fastai_dynsample.adapters.trainer.settings import loss_of, refuse_flags, refuse_generating
+from fastai_dynsample.adapters.trainer.stream_data import PacedBySamples, StreamData, first_source, prepared_stream
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.data.introspect import is_a
@@ -41,6 +42,8 @@ from fastai_dynsample.freezing.state import Freezing
 from fastai_dynsample.loading.source import check_map_style
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.measure.recent import RecentLosses
+from fastai_dynsample.streams.run import StreamRun
+from fastai_dynsample.streams.stream import Stream
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.packing import pack, unpack
 from fastai_dynsample.tensors.walking import mapped
@@ -66,6 +69,19 @@ def _on_device(device: torch.device, batch: Any) -> Any:
     return send_to_device(mapped(batch, partial(sent, device=device)), device)
 
 
+def _with_dataset(
+    dataset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    "A trainer's arguments, with another `train_dataset`."
+    if "train_dataset" in kwargs:
+        return args, kwargs | {"train_dataset": dataset}
+    return tuple(dataset if isinstance(part, Stream) else part for part in args), kwargs
+
+
+def _follows_metric(scheduler: Any) -> bool:
+    return type(scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
+
+
 def _given_losses(trainer: Any) -> Any:
     "The user's `sample_losses`, which may be in the class that `with_sampling` got."
     owners = (cls for cls in type(trainer).__mro__ if "sample_losses" in vars(cls) and cls is not SamplingTrainer)
@@ -85,30 +101,37 @@ class _Fit(TrainerCallback):
     def __init__(self, trainer: Any, loader: Any, n_epoch: int | None) -> None:
         args, ranks = trainer.args, Ranks.of_process_group()
         refuse_flags(trainer, ranks)
-        is_stock = type(trainer).get_train_dataloader is Trainer.get_train_dataloader
-        dataset = trainer.train_dataset if is_stock else loader.dataset
-        self.data = data = TrainerData(trainer, loader, dataset, ranks.world)
-        data.catalog.read_config(getattr(trainer.model, "config", None))
         is_seeded = args.data_seed is not None or any(policy.seed is not None for policy in trainer.policies)
-        seed = args.data_seed if is_seeded else args.seed
-        self.run = run = Run(
-            partial(Team, trainer.policies, data.catalog, data.layout, n_epoch, seed, _loss_facts(trainer)), ranks
+        self.args, self.data = (
+            args,
+            self._read(trainer, loader, n_epoch, args.data_seed if is_seeded else args.seed, ranks),
         )
-        run.always_plan = not data.has_own_order
+        run = self.run
         run.team.warn_idle()
         run.recent = RecentLosses(run.team.loss_groups)
-        self.logs = bool(run.team.loss_groups) or any_does(run.policies, Effect.CHANGES_BATCHES | Effect.GIVES_WEIGHTS)
+        self.logs = run.logs_groups or any_does(run.policies, Effect.CHANGES_BATCHES | Effect.GIVES_WEIGHTS)
         self.figures: dict[str, float] = {}  # For the next log
         loss = loss_of(trainer, _given_losses(trainer))
         autocast = _HALVES.get(trainer.accelerator.mixed_precision)
-        self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), data.feed.load)
-        self.args, self.forecast = args, Forecast(run.team, data.per_row)
+        self.step = ModelStep(run, loss, autocast, max(ranks.world, args.n_gpu), self.data.feed.load)
         self.batches = RestOfEpoch(loader.dataset, 0)  # What is left of the epoch under way
         self.plan = Plan.from_batches("", [], 0)  # All of it
-        self.usual = self.updates(max(1, len(loader)))  # The updates of a stock epoch
+        self.usual = self.updates(self.stock_length)  # The updates of a stock epoch
         self.samples = 0
         self.freezer: Freezer | None = None  # Made at the first batch, when the model has its wrappers
         self.batch_scope = ExitStack()
+
+    def _read(self, trainer: Any, loader: Any, n_epoch: int | None, seed: int | None, ranks: Ranks) -> Any:
+        "Make the run, and give its data."
+        is_stock = type(trainer).get_train_dataloader is Trainer.get_train_dataloader
+        data = TrainerData(trainer, loader, trainer.train_dataset if is_stock else loader.dataset, ranks.world)
+        data.catalog.read_config(getattr(trainer.model, "config", None))
+        self.run = Run(
+            partial(Team, trainer.policies, data.catalog, data.layout, n_epoch, seed, _loss_facts(trainer)), ranks
+        )
+        self.run.always_plan = not data.has_own_order
+        self.forecast, self.stock_length = Forecast(self.run.team, data.per_row), max(1, len(loader))
+        return data
 
     @property
     def length(self) -> int:
@@ -164,12 +187,46 @@ class _Fit(TrainerCallback):
         if not control.should_training_stop:  # Else a checkpoint may go on in it
             self.end_epoch()
 
+# %% ../nbs/transformers.ipynb #f97d78bc
+class _StreamFit(_Fit):
+    "On a Stream, whose epochs end where its data or its `length` does."
+
+    run: StreamRun
+
+    def _read(self, trainer: Any, loader: Any, n_epoch: int | None, seed: int | None, ranks: Ranks) -> Any:
+        data = StreamData(trainer, loader, n_epoch, seed, _loss_facts(trainer), ranks)
+        self.run, self.stock_length, self.set_total = data.run, data.usual, trainer._set_total
+        return data
+
+    def updates_left(self, is_over: bool) -> int:
+        "As far as can be told, in a fit that is counted in epochs."
+        run, number = self.run, self.run.number or 0
+        later = self.updates_in(number + 1, [self.stock_length] * (math.ceil(self.args.num_train_epochs) - number - 1))
+        if is_over:
+            return later
+        return later + max(self.cut(number, self.updates(run.likely_steps(run.step))) - self.updates(run.step), 1)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.samples += int(self.run.round.plan.step_sizes[self.run.step - self.run.round.before.first])
+        super().on_substep_end(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_substep_end(args, state, control)
+        share = self.run.share_done(self.run.step)
+        state.epoch, is_over = (self.run.number or 0) + share, self.run.round_at(self.run.step) is None
+        if args.max_steps <= 0:
+            self.set_total(state.global_step + self.updates_left(is_over or state.epoch >= args.num_train_epochs))
+        if is_over:
+            control.should_epoch_stop = True
+            self.end_epoch()
+
 # %% ../nbs/transformers.ipynb #c11a4e91
 class SamplingTrainer(Trainer):
     "A `transformers.Trainer` whose `policies` decide which samples it trains on."
 
     lr_scheduler: Any
     control: Any
+    train_dataset: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         "Beside another trainer, it goes first, whichever way the bases were written."
@@ -192,16 +249,28 @@ class SamplingTrainer(Trainer):
         self._fit: _Fit | None = None
         self._has_trained = False
         dataset = args[3] if len(args) > 3 and not callable(args[3]) else kwargs.get("train_dataset")
-        if dataset is not None:
+        self._stream = dataset if isinstance(dataset, Stream) else None
+        if self._stream is not None and hasattr(super(), "_prepare_dataset"):
+            args, kwargs = _with_dataset(first_source(self._stream), args, kwargs)
+        elif dataset is not None and self._stream is None:
             check_map_style(dataset)
         self._prepared: dict[str | None, Prepared] = {}  # By the name of each evaluation set. None for training
         self._is_made = False
         super().__init__(*args, **kwargs)
         self._is_made = True
+        if self._stream is not None:
+            self.train_dataset = self._stream
         if getattr(self.args, "precompute_ref_log_probs", False):  # That has added two columns
             held_out = self.eval_dataset if isinstance(self.eval_dataset, Mapping) else {"eval": self.eval_dataset}
             for name, prepared in self._prepared.items():
                 prepared.result = self.train_dataset if name is None else held_out[name]
+
+    def _validate_args(self) -> None:
+        "The Trainer is to find a Stream's `length`, while TRL still sees the first source."
+        shown: Any = self.train_dataset
+        self.train_dataset = self._stream or shown
+        super()._validate_args()
+        self.train_dataset = shown
 
     def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
         "TRL's trainers call it."
@@ -209,6 +278,9 @@ class SamplingTrainer(Trainer):
         call = inspect.signature(prepare).bind(*args, **kwargs)
         name, dataset = call.arguments.get("dataset_name"), call.arguments.get("dataset")
         is_known = name is not None and "args" in call.arguments and is_a(dataset, "Dataset", package="datasets")
+        if self._stream is not None and not self._is_made and dataset is first_source(self._stream):
+            self._stream = prepared_stream(self._stream, lambda each: prepare(**call.arguments | {"dataset": each}))
+            return first_source(self._stream)
         if self._is_made or not is_known:
             return prepare(*args, **kwargs)
         trains = name == "train" and None not in self._prepared  # An evaluation set may have that name too
@@ -239,12 +311,17 @@ class SamplingTrainer(Trainer):
     # Setting up
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        check_map_style(getattr(dataloader, "dataset", dataloader))
-        self._fit = fit = _Fit(self, dataloader, None if args.max_steps > 0 else math.ceil(args.num_train_epochs))
+        is_stream = isinstance(self.train_dataset, Stream)
+        if not is_stream:
+            check_map_style(getattr(dataloader, "dataset", dataloader))
+        self._fit = fit = (_StreamFit if is_stream else _Fit)(
+            self, dataloader, None if args.max_steps > 0 else math.ceil(args.num_train_epochs)
+        )
         others = [callback for callback in self.callback_handler.callbacks if not isinstance(callback, _Fit)]
         self.callback_handler.callbacks = [fit, *others]
+        has_length = not is_stream or self.train_dataset.length is not None
         epochs, *rest = super().set_initial_training_values(
-            args, RestOfEpoch(dataloader.dataset, max(1, len(dataloader)))
+            args, RestOfEpoch(dataloader.dataset, fit.stock_length) if has_length else dataloader
         )
         return (sys.maxsize if args.max_steps > 0 else epochs, *rest)
 
@@ -260,7 +337,7 @@ class SamplingTrainer(Trainer):
         assert fit is not None
         if self.args.max_steps > 0:
             epochs = -(-max_steps // usual)
-        else:
+        elif not isinstance(fit, _StreamFit):
             max_steps = fit.updates_in(0, fit.forecast.lengths)
         super()._init_training_state(max_steps, usual, epochs, checkpoint, trial)
         if self._freezing is not None:
@@ -284,6 +361,8 @@ class SamplingTrainer(Trainer):
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         fit = self._fit
         assert fit is not None
+        if isinstance(fit, _StreamFit):
+            return self._run_stream(fit, epoch, kwargs)
         run, fit.run.number, scheduler = fit.run, epoch, self.lr_scheduler
         plan = run.plan_together() or fit.data.own_order(epoch)
         goes_on = bool(plan.steps) or run.outlasts_empty_epoch()
@@ -293,12 +372,11 @@ class SamplingTrainer(Trainer):
         if self.args.max_steps <= 0:
             later = fit.updates_in(epoch + 1, fit.forecast.after(epoch, plan.steps)) if goes_on else 0
             self._set_total(self.state.global_step + length - done + later)
-            follows_metric = type(scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
-            if length != usual and not follows_metric:
+            if length != usual and not _follows_metric(scheduler):
                 self.lr_scheduler = Paced(scheduler, done, length, usual)
         try:
             if plan.steps:
-                self._train_on(plan, epoch, kwargs)
+                self._train_on(plan, plan.steps - first, epoch, kwargs)
             else:
                 self._pass_empty_epoch(epoch, goes_on, kwargs)
             fit.end_epoch()
@@ -308,11 +386,31 @@ class SamplingTrainer(Trainer):
             self.lr_scheduler = scheduler
             run.forget_epoch()
 
-    def _train_on(self, plan: Plan, epoch: int, arguments: dict[str, Any]) -> None:
-        "To the stock loop, the batches that are left are a whole epoch."
+    def _run_stream(self, fit: _StreamFit, epoch: int, arguments: dict[str, Any]) -> None:
+        run, fit.run.number, scheduler, by_epochs = fit.run, epoch, self.lr_scheduler, self.args.max_steps <= 0
+        run.plan_together()
+        run.begin_epoch()
+        try:
+            is_empty = run.round_at(run.step) is None
+            if by_epochs:
+                self._set_total(self.state.global_step + fit.updates_left(is_empty))
+            if by_epochs and run.known_steps is None and not _follows_metric(scheduler):
+                self.lr_scheduler = PacedBySamples(scheduler, run, fit.usual, fit.cut(epoch, fit.usual))
+            if is_empty:
+                run.ranks.say(f"Epoch {epoch} has no samples to train on, so the fit ends here. The model is kept.")
+                self._pass_empty_epoch(epoch, False, arguments)
+            else:  # More batches than any fit has. It is told when the epoch is over
+                self._train_on(None, self.args.gradient_accumulation_steps << 40, epoch, arguments)
+            fit.end_epoch()
+            self._has_trained = True
+        finally:
+            self.lr_scheduler = scheduler
+            run.forget_epoch()
+
+    def _train_on(self, plan: Plan | None, left: int, epoch: int, arguments: dict[str, Any]) -> None:
+        "To the stock loop, the batches that are `left` are a whole epoch."
         fit = self._fit
         assert fit is not None
-        left = plan.steps - fit.run.step
         send = partial(_on_device, self.args.device)
         with closing(fit.data.batches(plan, fit.run.ranks.rank, fit.run.step, send)) as source:
             fit.batches = RestOfEpoch(fit.batches.dataset, left, source)

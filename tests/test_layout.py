@@ -20,6 +20,7 @@ BELOW_THE_ADAPTERS = [
     "loading",
     "measure",
     "engine",
+    "streams",
     "freezing",
 ]  # Each imports those before it
 MAY_IMPORT = {folder: BELOW_THE_ADAPTERS[:place] for place, folder in enumerate(BELOW_THE_ADAPTERS)}

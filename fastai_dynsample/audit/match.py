@@ -46,16 +46,14 @@ class Match:
         catalog, facts = store_of(ctx.stats).dataset, record.about
         assert isinstance(catalog, Catalog)
         record.check()
-        self.record, self.rows = (
-            record,
-            rows_in(record.table.index, facts.key, list(record.table.split.unique()), catalog),
-        )
+        self.record, self.is_window = record, ctx.window is not None
+        self.rows = rows_in(record.table.index, facts.key, list(record.table.split.unique()), catalog)
         self.found, self.table = (self.rows >= 0) & ctx.allowed, record.table.iloc[self.rows]
         self._check_files(catalog)
         self.decision = np.where(self.found, self.table.decision.to_numpy(object), np.array(None))
         self.is_current = self.found.copy()  # Is the label still the one that was audited?
         self.renamings: dict[Any, Any] = {}
-        by_number = not facts.key and are_row_numbers(record.table.index)
+        by_number = not (facts.key or self.is_window) and are_row_numbers(record.table.index)
         labels = labels_in(catalog, facts.task) if facts.can_relabel else None
         if labels is not None and facts.task is not None:
             self.renamings = _renamings(labels, facts.names, catalog) if facts.task == "classes" else {}
@@ -110,7 +108,11 @@ class Match:
 
     def copies(self, trains: Array) -> Array:
         "For each sample, how many of its group are among those that the mask `trains` marks."
-        firsts = firsts_in(self.record.table)[self.rows]
+        table = self.record.table
+        if self.is_window:  # The others are elsewhere in the stream
+            firsts, splits = firsts_in(table), table.split.isin(set(table.split.iloc[self.rows[self.found]]))
+            return np.asarray(np.maximum(np.bincount(firsts, splits & table.decision.ne("drop"))[firsts[self.rows]], 1))
+        firsts = firsts_in(table)[self.rows]
         return np.asarray(np.maximum(np.bincount(firsts, trains & self.found)[firsts], 1))
 
     def new_labels(self) -> dict[int, Any]:

@@ -53,7 +53,8 @@ class UseAudit(SamplePolicy):
         self._shares = np.where(undecided, shares, 1).astype(np.float32)
         absent = np.count_nonzero(ctx.allowed & ~match.found)
         if absent:
-            warn(f"{absent:,} of the training samples are not in the audit. They train as they are.")
+            count = "Some" if ctx.window else f"{absent:,}"  # Or each window would warn anew
+            warn(f"{count} of the training samples are not in the audit. They train as they are.")
 
     def select(self, ctx: Context) -> Array:
         return np.asarray(self._trains)

@@ -20,6 +20,9 @@ from numpy.typing import NDArray
 
 # %% ../../nbs/core/checks.ipynb #59fd849d
 Array = NDArray[Any]
+IN_THE_FIRST_WINDOW = (  # After an error about the classes that are there
+    " That is so in the Stream's first window. Raise `window`, or shuffle the source, or make each class a source."
+)
 GIVE_THE_EPOCHS = (
     "Pass `n_epoch` to PlanLoader or PlanSampler. Under SamplingTrainer, set `num_train_epochs` and not `max_steps`."
 )

@@ -7,7 +7,7 @@ __all__ = ['SampleStats']
 
 # %% ../../nbs/core/stats.ipynb #cc8a57f7
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -109,7 +109,14 @@ STORED_BLANKS = BLANKS | _DOUBT_BLANKS
 DOUBTED_TASKS = ("tags", "values", "positions")
 _NOT_IN_THE_TABLE = ("scored", "recent_margin", "label", "rival")
 
-_PICKLED = ("arrays", "history", "reports", "task", "unscored", "levels", "is_predicted")  # Of a `Store`
+_PICKLED = ("arrays", "history", "reports", "task", "unscored", "levels", "is_predicted", "keys")  # Of a `Store`
+
+
+def of_known(values: Array, idx: Array, blank: Any) -> Array:
+    "`values[idx]`, with `blank` for the samples past their end."
+    found, is_known = np.full(len(idx), blank, values.dtype), idx < len(values)
+    found[is_known] = values[idx[is_known]]
+    return found
 
 
 @dataclass(eq=False)
@@ -127,10 +134,11 @@ class Store:
     unscored: str = ""  # Why the latest fit's rows were not scored
     levels: dict[str, Any] = field(default_factory=dict)  # How large losses and scores have been: see `extremes`
     is_predicted: bool = False  # Are these from one pass of prediction, and not from training?
+    keys: list[Any] | None = None  # Those of a stream's samples
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        own: dict[str, Any] = copy.deepcopy({**vars(self), "dataset": None}, memo)
-        return replace(Store(**own), dataset=self.dataset)
+        own: dict[str, Any] = copy.deepcopy({**vars(self), "dataset": None, "keys": None}, memo)
+        return replace(Store(**own), dataset=self.dataset, keys=self.keys)
 
     @property
     def classified(self) -> bool:
@@ -160,9 +168,17 @@ class Store:
             self.arrays[name] = np.full(self.n, STORED_BLANKS[name])
         return self.arrays[name]
 
+    def of_known(self, idx: Array) -> dict[str, Array]:
+        "The `arrays` of these samples of a stream, which may be new."
+        return {name: of_known(array, idx, STORED_BLANKS[name]) for name, array in self.arrays.items()}
+
     def identity(self, stored: bool = True) -> dict[str, Any]:
         "The `item` and `label` columns. With `stored`, the dataset's labels stand in if some were not measured."
         measured = self.read("label").copy()
+        if not self.n:
+            raise ValueError("These stats have no samples. Those of a Stream need its `key`, and a finished epoch.")
+        if self.keys is not None:
+            return {"item": np.fromiter(self.keys, object), "label": self.class_names(measured)}
         labels = self.dataset.stored_labels() if stored and self.dataset is not None and measured.min() < 0 else None
         if self.dataset is None:
             warn(
@@ -353,6 +369,13 @@ def only_of(stats: SampleStats, idx: Array) -> SampleStats:
     part = SampleStats(len(idx))
     part.epochs, store_of(part).arrays = stats.epochs, {name: a[idx] for name, a in store_of(stats).arrays.items()}
     return part
+
+
+def grow(stats: SampleStats, keys: Sequence[Any]) -> None:
+    "Make room for a stream's new samples. `keys` are those of all."
+    store = store_of(stats)
+    store.arrays, store.keys = store.of_known(np.arange(len(keys))), list(keys)
+    stats.n = store.n = len(keys)
 
 
 def made_up(stats: SampleStats, gap: bool = False) -> SampleStats:

@@ -16,13 +16,15 @@ import pandas as pd
 from fastai_dynsample.data.catalog import Catalog, is_ascending
 from fastai_dynsample.data.fastai_reader import rows_of
 from fastai_dynsample.data.reader import Targets
-from fastai_dynsample.data.values import column, combined
+from fastai_dynsample.data.values import column, combined, read_from
 
 # %% ../../nbs/data/aligning.ipynb #d960b341
 def values_for(catalog: Catalog, name: str, value: Any, as_classes: bool = False) -> Any:
     "A per-sample value in `idx` order. `as_classes` says that rows of several columns are to be told apart."
     if callable(value):
         return column([value(item) for item in _each_item(catalog, name)], name)
+    if catalog.window is not None:
+        return _of_a_window(catalog, name, value, as_classes)
     if isinstance(value, str) or _names_columns(catalog, value):
         frame = _named_columns(catalog, name, [value] if isinstance(value, str) else list(value))
         targets = catalog.target_names or []
@@ -35,6 +37,26 @@ def values_for(catalog: Catalog, name: str, value: Any, as_classes: bool = False
     if aligned is not None:
         return column(aligned, name, as_classes)
     return _by_position(catalog, name, column(value, name, as_classes))
+
+
+def _of_a_window(catalog: Catalog, name: str, value: Any, as_classes: bool) -> Any:
+    "The name of each sample's source is a column too, unless the samples have one called 'source'."
+    window, first = catalog.window, catalog.dataset[0]
+    assert window is not None
+    if not (isinstance(value, str) or (isinstance(value, list | tuple) and all(isinstance(v, str) for v in value))):
+        raise TypeError(
+            f"On a Stream, `{name}` must be a column name or a function of the item, got a {type(value).__name__}."
+        )
+    has_own = window.names[0] is None or (isinstance(first, Mapping) and "source" in first)
+
+    def cells(wanted: str) -> Any:
+        if wanted == "source" and not has_own:
+            return np.array(window.names, object)[window.sources]
+        return column([read_from(item, name, wanted) for item in catalog.dataset], name)
+
+    return (
+        cells(value) if isinstance(value, str) else column(pd.DataFrame({v: cells(v) for v in value}), name, as_classes)
+    )
 
 
 def labels_for(catalog: Catalog, value: Any) -> Targets:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/data/catalog.ipynb #c2ba603c
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
@@ -31,12 +32,12 @@ def is_ascending(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all())
 
 
-def _loaded_targets(dataset: Any, pool: Array) -> Targets:
+def _loaded_targets(dataset: Any, pool: Array, shows_progress: bool) -> Targets:
     "The last part of each item in `pool`, by loading them all."
     found: dict[int, Any] = {}
     item: Any = ()
     with borrowed_rng():
-        for i in progress_bar(pool.tolist(), leave=False):
+        for i in progress_bar(pool.tolist(), leave=False) if shows_progress else pool.tolist():
             try:
                 item = dataset[i]
             except SkipItemException:
@@ -60,6 +61,18 @@ def _are_other_classes(claimed: Array, target: Any) -> bool:
     return not len(set(zip(ours, theirs))) == len(set(ours)) == len(set(theirs))
 
 # %% ../../nbs/data/catalog.ipynb #82cad209
+@dataclass(frozen=True, eq=False)
+class Window:
+    "The part of a Stream that is being planned."
+
+    is_first: bool  # Of the fit
+    is_last: bool  # Of the epoch
+    memory: dict[str, Any]  # It lasts from window to window, and is saved
+    names: list[str | None]  # Of the sources
+    sources: Array  # Each sample's place in those
+    keys: list[Any] | None
+
+
 class Catalog:
     "The samples of a training dataset, or just their number."
 
@@ -68,6 +81,8 @@ class Catalog:
     corrections: Corrections | None = None  # Labels that a policy has put in place of the dataset's
     names_given: list[Any] | None = None  # Of the classes, by the loaders or the model
     shuffled_length: int | None = None  # So many values could be in the user's order, or in one that TRL has made
+    window: Window | None = None  # If the samples are only part of a stream
+    lacks_keys = False  # Does it stand for a stream whose samples cannot be recognised?
 
     def __init__(self, data: Any, members: Array | None = None, others: tuple[Any, ...] = ()) -> None:
         "`members` are the samples that the loader uses, if not all. `others` are the datasets of the other splits."
@@ -186,7 +201,7 @@ class Catalog:
             raise ValueError(
                 "Only the number of samples is known, so there are no labels to read. Pass the dataset, or `labels=`."
             )
-        targets = self.stored or _loaded_targets(self.dataset, self.pool)
+        targets = self.stored or _loaded_targets(self.dataset, self.pool, self.window is None)
         if self.n_inp not in (-1, targets.parts - 1) and (targets.has_rival or self._are_positions(targets)):
             raise ValueError(
                 "An item has several parts that could be its label. Say which it is with `labels=`, such as "

@@ -68,6 +68,7 @@ def _loaded_parts(catalog: Catalog) -> tuple[Sketches, Sketches]:
 # %% ../../nbs/data/identity.ipynb #45701784
 _MOST_CORRECTED = 0.25  # The share of labels that may differ in data that is still the same
 
+STREAM = "a Stream"  # How the fingerprint of one starts. Its samples are known by their keys, and their number grows
 _OTHER_SAMPLES = "as many samples, but not the same ones in the same order"
 
 
@@ -145,6 +146,11 @@ class Identity:
 
     def difference(self, now: "Identity", same_samples: bool = False) -> str | None:
         "Why the data is not the same `now`, in words. None if it is, perhaps with some labels corrected."
+        then_is, now_is = (
+            own.fingerprint if own.fingerprint.startswith(STREAM) else "a dataset" for own in (self, now)
+        )
+        if STREAM in then_is + now_is:
+            return None if then_is == now_is else f"{then_is}, against {now_is} here"
         if self.n != now.n:
             return f"{self.n} samples, against {now.n} here"
         if same_samples:

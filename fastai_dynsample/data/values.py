@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/values.ipynb #febaa121
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
@@ -120,3 +120,16 @@ def as_cell(value: Any, name: str = "labels") -> Any:
         return tuple(sorted(value, key=str))
     is_row = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return tuple(as_cell(part, name) for part in value) if is_row else value
+
+# %% ../../nbs/data/values.ipynb #9dbfb0d7
+def read_from(item: Any, name: str, way: str | Callable[[Any], Any]) -> Any:
+    "The part of `item` that the argument `name` asks for, by a column name or a function."
+    if callable(way):
+        return way(item)
+    if not isinstance(item, Mapping):
+        raise ValueError(
+            f"`{name}={way!r}` names a column, but a sample is a {type(item).__name__}. Pass a function of the sample."
+        )
+    if way not in item:
+        raise ValueError(f"`{name}` names the column {way!r}, but a sample has the columns {list(item)}.")
+    return item[way]

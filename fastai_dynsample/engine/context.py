@@ -27,6 +27,9 @@ from fastai_dynsample.measure.shift import Shift
 from fastai_dynsample.tensors.generators import borrowed_rng
 
 # %% ../../nbs/engine/context.ipynb #bdcdb85d
+NEEDS_KEY = "Give the Stream a `key`: a column name, or a function of the sample, that tells the samples apart."
+
+
 def in_window(policy: Any, epoch: int, n_epoch: int | None) -> bool:
     "Does `policy` act in this epoch?"
     return n_epoch is None or bool(policy.start <= epoch / n_epoch < policy.end)
@@ -43,6 +46,7 @@ class Draft:
     n_epoch: int | None
     loss: LossFacts = LossFacts()
     may_leave_out: bool = False  # Has any policy of the fit a `select` hook?
+    progress: float | None = None  # Of the fit, at a stream's window
     members: Members | None = None  # Of the groups that must stay whole
     allowed: Array | None = None  # What the selections let through; None for the training split
     scored_only: Array | None = None
@@ -93,10 +97,13 @@ class Context:
         self.world_size, self.lengths, self.loss = layout.world, layout.lengths, draft.loss
         self.counts_tokens, self.fixed_shape = layout.counts_tokens, layout.fixed_shape
         self.may_leave_out, self.collation = draft.may_leave_out, layout.collation
+        self.window = draft.catalog.window
         self.notes = draft.notes.setdefault(id(policy), {})
 
     @property
     def progress(self) -> float:
+        if self._draft.progress is not None:
+            return self._draft.progress
         if self.n_epoch is None:
             raise ValueError(f"`ctx.progress` needs the length of the run. {GIVE_THE_EPOCHS}")
         return self.epoch / self.n_epoch
@@ -244,6 +251,8 @@ class Context:
     def visits(self) -> Visits:
         if self._draft.visits is None:
             raise ValueError("`ctx.visits` is known only in `update_state`, when the epoch has trained.")
+        if self._draft.catalog.lacks_keys:
+            raise ValueError(f"{type(self._policy).__name__} reads `ctx.visits`. {NEEDS_KEY}")
         return replace(self._draft.visits, measured=self._draft.measured.get(id(self._policy)))
 
     def report(self, name: str, value: float) -> None:

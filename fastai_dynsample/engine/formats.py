@@ -17,7 +17,7 @@ from torch import Tensor
 from fastai_dynsample.core.checks import Array, as_array, warn
 from fastai_dynsample.core.stats import STORED_BLANKS, SampleStats, store_of
 from fastai_dynsample.core.versions import upgraded
-from fastai_dynsample.data.identity import Identity
+from fastai_dynsample.data.identity import STREAM, Identity
 from fastai_dynsample.engine.binding import check_same_data, sort_key
 from fastai_dynsample.engine.files import check_format, reading
 from fastai_dynsample.engine.hooks import Policy
@@ -87,6 +87,8 @@ def pack_state(
         "policies": [_entry(policy, state, place, arrays) for place, (policy, state) in enumerate(pairs)],
         **{name: getattr(shared, name) for name in _COMMON},
     }
+    if shared.identity.fingerprint.startswith(STREAM):
+        header["stream"] = pack({"keys": store.keys, "places": shared.places}, arrays)
     return header, arrays
 
 
@@ -99,7 +101,9 @@ def _parse_shared(header: dict[str, Any], arrays: dict[str, Array]) -> SharedSta
     store.task, store.levels = header["task"], header["levels"]
     for name in header["fields"]:
         store.arrays[name] = arrays[f"stats/{name}"].astype(STORED_BLANKS[name].dtype).reshape(stats.n)
-    return SharedState(stats, identity, **{name: header[name] for name in _COMMON}, loaded=True)
+    stream = unpack(header["stream"], arrays) if "stream" in header else {}
+    store.keys, common = stream.get("keys"), {name: header[name] for name in _COMMON}
+    return SharedState(stats, identity, **common, loaded=True, places=stream.get("places"))
 
 
 def _parse_state(entry: dict[str, Any], place: int, arrays: dict[str, Array]) -> dict[str, Any]:

@@ -32,6 +32,8 @@ class Policy:
     sole_jobs: tuple[str, ...] = ()
     same_samples = False
     logs_losses_by: Any = None
+    on_streams: str | None = None
+    fills_batches = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

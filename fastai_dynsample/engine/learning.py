@@ -23,24 +23,28 @@ from fastai_dynsample.engine.team import Team
 _MOST_CLASSES_RECORDED = 1000  # In the history for `plot_sampling`, which grows with the epochs
 
 
+Summary = tuple[int, dict[str, float]]  # Of a stream's epoch: how many samples trained, and figures for its log
+
+
 class Learning:
     "Tells a team how its epochs went."
 
     def __init__(self, team: Team) -> None:
         self.team = team
 
-    def from_epoch(self, draft: Draft) -> None:
+    def from_epoch(self, draft: Draft, summary: Summary | None = None) -> None:
         "Record an epoch whose `visits` and `steps` are set, and let the policies learn from it."
         assert draft.visits is not None
         team, stats = self.team, self.team.shared.stats
-        store_of(stats).history.append((len(draft.visits.idx), self._class_counts(draft.visits)))
+        store, (samples, figures) = store_of(stats), summary or (len(draft.visits.idx), {})
+        store.history.append((samples, self._class_counts(draft.visits)))
         if team.loss_groups and draft.visits.loss is not None:
-            means = team.loss_groups.means(team.loss_groups.totals(draft.visits.idx, draft.visits.loss))
-            store_of(stats).reports += [(len(store_of(stats).history) - 1, *figure) for figure in means.items()]
+            figures = team.loss_groups.means(team.loss_groups.totals(draft.visits.idx, draft.visits.loss))
+        store.reports += [(len(store.history) - 1, *figure) for figure in figures.items()]
         draft.visits = screened(stats, draft.visits)
         record_visits(stats, draft.visits)
         with team.watching():
-            for policy in team.policies:
+            for policy in team.learners():
                 with noting(policy, record_of(policy).state_names):
                     team.ask(policy, "update_state", "update", draft)
 

@@ -21,7 +21,7 @@ from fastai_dynsample.measure.ledger import Columns
 from fastai_dynsample.tensors.packing import pack, unpack
 
 # %% ../../nbs/engine/progress.ipynb #b1d6f7e4
-def progress_of(run: Run, step: int, ledgers: dict[int, Columns]) -> dict[str, Any]:
+def progress_of(run: Run, step: int, ledgers: dict[int, Columns], all_ranks: bool = False) -> dict[str, Any]:
     "The epoch under way after `step` steps, as plain values. `ledgers` are by rank."
     assert run.epoch is not None
     draft = run.epoch.draft
@@ -32,6 +32,7 @@ def progress_of(run: Run, step: int, ledgers: dict[int, Columns]) -> dict[str, A
         "plan": draft.plan and draft.plan.to_plain(),
         "weights": draft.weights,
         "ledgers": ledgers,
+        "places": run.place_at(step, all_ranks),
     }
 
 
@@ -40,8 +41,8 @@ def go_on_from(progress: dict[str, Any], run: Run) -> None:
     plan = progress["plan"] and Plan.from_plain(progress["plan"])
     if plan and run.team.layout.fixed_shape:  # The saved run may have had no such need
         plan = plan.padded(plan.widths.max(initial=0))
-    saved = SavedPlan(plan, progress["weights"])
-    run.resume_epoch(saved, progress["step"], progress["ledgers"].get(run.ranks.rank))
+    saved, rank = SavedPlan(plan, progress["weights"]), run.ranks.rank
+    run.resume_epoch(saved, progress["step"], progress["ledgers"].get(rank), progress.get("places", {}).get(rank))
 
 
 def save_run(run: Run, all_ranks: bool, step: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -54,7 +55,7 @@ def save_run(run: Run, all_ranks: bool, step: int | None = None) -> tuple[dict[s
     header, arrays = pack_state(run.policies, run.epoch.start.states)
     read = partial(run.read_ledger, step)
     ledgers = dict(enumerate(run.ranks.share(read))) if all_ranks else {run.ranks.rank: read()}
-    header["progress"] = pack(progress_of(run, step, ledgers), arrays)
+    header["progress"] = pack(progress_of(run, step, ledgers, all_ranks), arrays)
     header["changes"] = [
         {name: pack_attribute(policy, name, value, arrays) for name, value in changed.items()}
         for policy, changed in zip(run.policies, run.epoch.start.changes())
@@ -68,10 +69,12 @@ def load_run(run: Run, header: Any, arrays: dict[str, Array], what: str, may_res
     try:
         header, arrays = load_state(run.policies, header, arrays, what, run.team.identity)
         run.epoch = None
+        run.note_load()
         if "progress" in header:
             _load_progress(run, header, arrays, what, may_restart)
     except BaseException:
         before.restore()
+        run.note_load()
         run.epoch = epoch
         raise
 

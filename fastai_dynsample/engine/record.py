@@ -28,6 +28,7 @@ class SharedState:
     loader_rng: list[Any] | None = None  # A fastai loader's own generator, for epochs in its own order
     loaded: bool = False  # Read from a file, and not yet trained on
     in_sampler: bool = False  # A plain loop has tied it to its data, trained or not
+    places: list[dict[str, Any]] | None = None  # Where each rank was in a stream when the last epoch ended
 
     def to_plain(self) -> dict[str, Any]:
         "For a pickle."

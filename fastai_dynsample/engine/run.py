@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../nbs/engine/run.ipynb #39be6e40
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fastai_dynsample.core.stats import SampleStats, store_of
 from fastai_dynsample.engine.binding import follow_labels
 from fastai_dynsample.engine.context import Draft
 from fastai_dynsample.engine.hooks import Effect, Policy, any_does, has_hook, hook_name, measures_rows, wish_for_losses
-from fastai_dynsample.engine.learning import Learning
+from fastai_dynsample.engine.learning import Learning, Summary
 from fastai_dynsample.engine.pace import check_later_sizes, has_samples_from
 from fastai_dynsample.engine.planner import Planner, SavedPlan
 from fastai_dynsample.engine.ranks import Ranks, require_equal
@@ -38,10 +38,35 @@ from fastai_dynsample.tensors.packing import checksum
 
 # %% ../../nbs/engine/run.ipynb #a35611ed
 @dataclass(eq=False)
-class PlannedEpoch:
-    "An epoch that is ready to train."
+class Round:
+    "Samples that are planned, trained and recorded together: the epoch of a dataset, or one window of a stream."
 
     draft: Draft
+
+    def weights(self, rows: Rows, gain: Array | None) -> Array | None:
+        "The policies' loss weights of `rows`, times `gain`. None if all are 1."
+        weights = None if self.draft.weights is None else self.draft.weights[rows.idx]
+        if gain is None:
+            return weights
+        return gain.copy() if weights is None else weights * gain
+
+    def ids(self, idx: Array) -> Array:
+        "A copy of the indices by which the user knows these of its samples."
+        return idx.copy()
+
+    def shown(self, rows: Rows) -> Rows:
+        "Its `rows`, with those indices."
+        return rows
+
+    def own(self, rows: Rows) -> Rows:
+        "The reverse of `shown`."
+        return rows
+
+
+@dataclass(eq=False)
+class PlannedEpoch(Round):
+    "An epoch that is ready to train."
+
     inputs: tuple[Any, ...]  # What it was planned from. If that changes, the plan is out of date
     start: Snapshot  # Of the policies, before planning
     planning_changes: list[dict[str, Any]]  # What their planning hooks changed. It applies when the epoch begins
@@ -53,13 +78,6 @@ class PlannedEpoch:
         plan = self.draft.plan
         parts = () if plan is None else (plan.idx, plan.starts, plan.counts, plan.widths)
         return checksum([self.draft.epoch, self.draft.stats.epochs, *parts])
-
-    def weights(self, rows: Rows, gain: Array | None) -> Array | None:
-        "The policies' loss weights of `rows`, times `gain`. None if all are 1."
-        weights = None if self.draft.weights is None else self.draft.weights[rows.idx]
-        if gain is None:
-            return weights
-        return gain.copy() if weights is None else weights * gain
 
     def apply_planning(self) -> None:
         "Make the changes of the planning hooks, except to what the user has changed since."
@@ -79,14 +97,17 @@ class Run:
 
         def set_up() -> None:
             self.team = make_team()
-            check_later_sizes(self.team)
+            self._check_ahead()
 
         ranks.together(set_up)
         self.policies, self.ranks = self.team.policies, ranks
         self.planner, self.learning = Planner(self.team), Learning(self.team)
         self.measuring = {f"measured/{i}": policy for i, policy in enumerate(self.policies) if measures_rows(policy)}
         self.recorder = RowRecorder(
-            {column: Measurer(hook_name(p, "measure_rows"), p.measure_rows) for column, p in self.measuring.items()}
+            {
+                column: Measurer(hook_name(p, "measure_rows"), partial(self._measure, p))
+                for column, p in self.measuring.items()
+            }
         )
         self.shifter = Shifter(any_does(self.policies, Effect.SHIFTS), self.team.loss.takes != "sigmoid")
         self.has_own_weights = any_does(self.policies, Effect.GIVES_WEIGHTS)  # And not just those that cancel padding
@@ -101,6 +122,18 @@ class Run:
         self._ahead: PlannedEpoch | None = None
         self._agree_on_state()
         self.share_edits()
+
+    def _check_ahead(self) -> None:
+        check_later_sizes(self.team)
+
+    @property
+    def loss_users(self) -> Sequence[Any]:
+        "All that has a say, by its `uses_losses`, in whether losses are measured."
+        return self.policies
+
+    @property
+    def logs_groups(self) -> bool:
+        return bool(self.team.loss_groups)
 
     @property
     def shared(self) -> SharedState:
@@ -199,8 +232,8 @@ class Run:
         if epoch is not self.epoch:
             self._begin(epoch, 0, None)
 
-    def resume_epoch(self, saved: SavedPlan, step: int, earlier: Columns | None) -> None:
-        "Go on after `step` steps of a `saved` epoch, which had measured the `earlier` rows."
+    def resume_epoch(self, saved: SavedPlan, step: int, earlier: Columns | None, place: Any = None) -> None:
+        "Go on after `step` steps of a `saved` epoch, which had measured the `earlier` rows. A stream has a `place`."
         self._begin(self.planned(saved), step, earlier)
 
     def _begin(self, epoch: PlannedEpoch, step: int, earlier: Columns | None) -> None:
@@ -220,7 +253,7 @@ class Run:
     def end_epoch(self, as_planned: bool = False) -> int:
         "End the epoch after `step` steps, and give its visits. If `as_planned`, they are the plan's and no rank waits."
         assert self.epoch is not None
-        draft, shared = replace(self.epoch.draft, steps=self.step), self.shared
+        draft = replace(self.epoch.draft, steps=self.step)
         ranks = Ranks() if as_planned else self.ranks
         try:
             if as_planned:
@@ -231,18 +264,39 @@ class Run:
             if not as_planned or self.ranks.gather is None:
                 self.share_edits()
             self.recorder.ledger = Ledger(0, False)
-            draft.visits = visits_in(columns)
-            draft.measured = {id(policy): columns[name] for name, policy in self.measuring.items() if name in columns}
-            with all_or_nothing(shared, self.policies):
-                ranks.together(lambda: self.learning.from_epoch(draft))
-                shared.next_epoch, shared.loaded = self._number + 1, False
-            for policy in self.policies:
-                record_of(policy).before_planning = {}
+            return self._learn(draft, columns, ranks)
         finally:
-            self.epoch.start, self.epoch.planning_changes = Snapshot([]), []  # An adapter may keep it for its plan
-            self.forget_epoch()
-            self._ahead = None
+            self._leave_epoch()
+
+    def _learn(self, draft: Draft, columns: Columns, ranks: Ranks, summary: Summary | None = None) -> int:
+        shared, draft.visits = self.shared, visits_in(columns)
+        draft.measured = {id(policy): columns[name] for name, policy in self.measuring.items() if name in columns}
+        with all_or_nothing(shared, self.policies):
+            ranks.together(lambda: self.learning.from_epoch(draft, summary))
+            shared.next_epoch, shared.loaded = self._number + 1, False
+        for policy in self.policies:
+            record_of(policy).before_planning = {}
         return len(draft.visits.idx)
+
+    def _leave_epoch(self) -> None:
+        assert self.epoch is not None
+        self.epoch.start, self.epoch.planning_changes = Snapshot([]), []  # An adapter may keep it for its plan
+        Run.forget_epoch(self)
+        self._ahead = None
+
+    def go_back(self, step: int) -> None:
+        "The batches after `step`, at which the epoch was resumed, were only looked at."
+        self.step = step
+
+    def place_at(self, step: int, all_ranks: bool) -> dict[int, Any]:
+        "By rank, where a stream is after `step` steps. A dataset's plan says it all."
+        return {}
+
+    def close(self) -> None:
+        "Let go of what reads the data."
+
+    def note_load(self) -> None:
+        "The policies have been given other state."
 
     def outlasts_empty_epoch(self) -> bool:
         "Is the fit to go on, though the upcoming epoch has no samples? Rank 0 tells the user."
@@ -257,6 +311,21 @@ class Run:
         return goes_on
 
     # Steps
+
+    @property
+    def round(self) -> Round:
+        "That of the batch in hand."
+        return self.upcoming()
+
+    def enter(self, step: int | None) -> Round:
+        "The batch of this `step` is now in hand."
+        return self.round
+
+    def _measure(self, policy: Policy, pred: Any, yb: tuple[Any, ...], idx: Array) -> Tensor:
+        return policy.measure_rows(pred, yb, self.round.ids(idx))
+
+    def _first_batch_users(self, rows: Rows) -> list[tuple[Policy, Array]]:
+        return [(policy, rows.idx) for policy in self.policies]
 
     def learn_loss(self, loss: LossFacts) -> None:
         "Take note of what the first batch has shown of the loss."
@@ -281,9 +350,9 @@ class Run:
         "Show the first batch to the policies, and find out from it what can be measured."
         recorder, target = self.recorder, result.target
         if isinstance(target, Tensor) and target.shape[:1] == rows.idx.shape:
-            for policy in self.policies:
+            for policy, idx in self._first_batch_users(rows):
                 if has_hook(policy, "check_first_batch"):
-                    policy.check_first_batch(rows.idx.copy(), as_array(target))
+                    policy.check_first_batch(idx.copy(), as_array(target))
         recorder.examine(result)
         task = recorder.scorer and recorder.scorer.task
         no_classes = None if task == "classes" else recorder.unscored or f"this fit's labels are {task}."

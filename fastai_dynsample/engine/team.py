@@ -79,7 +79,7 @@ class Team:
 
     def _introduce(self, policy: Policy, shared: SharedState) -> None:
         "Let `policy` read the data, and make its state if it has not met this data before."
-        if self.n_epoch is None and (policy.start, policy.end) != (0, 1):
+        if not self.knows_progress and (policy.start, policy.end) != (0, 1):
             raise ValueError(f"`start` and `end` of {type(policy).__name__} are shares of the run. {GIVE_THE_EPOCHS}")
         undo_planning(policy)
         record, loaded = record_of(policy), state_of(policy) if trained_state(policy) else {}
@@ -105,6 +105,10 @@ class Team:
         assert shared is not None
         return shared
 
+    @property
+    def knows_progress(self) -> bool:
+        return self.n_epoch is not None
+
     def stand_ins(self) -> "Team":
         "A copy whose hooks may run. It has the same stats, so no epoch may be recorded with it."
         twin = copy.copy(self)
@@ -115,15 +119,22 @@ class Team:
         "The policies that act in epoch `number` of the fit."
         return [policy for policy in self.policies if in_window(policy, number, self.n_epoch)]
 
+    def learners(self) -> list[Policy]:
+        "The policies that are told how an epoch went."
+        return self.policies
+
+    def idlers(self) -> list[Policy]:
+        "The policies that act in no epoch."
+        epochs = range(self.n_epoch or 1)
+        return [p for p in self.policies if not any(in_window(p, epoch, self.n_epoch) for epoch in epochs)]
+
     def warn_idle(self) -> None:
-        "Warn of each policy whose window holds no epoch."
-        for policy in self.policies:
-            if self.n_epoch and not any(in_window(policy, epoch, self.n_epoch) for epoch in range(self.n_epoch)):
-                warn(
-                    f"{type(policy).__name__} acts in no epoch of this fit: none of the {self.n_epoch} has "
-                    f"start={policy.start:g} <= epoch / n_epoch < end={policy.end:g}. Move `start` and `end` further "
-                    "apart, or train for more epochs."
-                )
+        for policy in self.idlers():
+            warn(
+                f"{type(policy).__name__} acts in no epoch of this fit: none of the {self.n_epoch} has "
+                f"start={policy.start:g} <= epoch / n_epoch < end={policy.end:g}. Move `start` and `end` further "
+                "apart, or train for more epochs."
+            )
 
     # Calling hooks
 
@@ -140,9 +151,9 @@ class Team:
         epochs = shared.stats.epochs + shared.epochs_jumped
         return np.random.default_rng([shared.entropy, epochs, digest(name.encode())])
 
-    def ask(self, policy: Policy, name: str, stage: str, draft: Draft, *args: Any) -> Any:
-        "What the hook `name` gives, or None if `policy` lacks it."
-        hook = hook_of(policy, name)
+    def ask(self, policy: Policy, name: str, stage: str, draft: Draft, *args: Any, on: Policy | None = None) -> Any:
+        "What the hook `name` gives, or None if `policy` lacks it. It may be called `on` a stand-in."
+        hook = hook_of(on or policy, name)
         return hook and hook(*args, Context(policy, draft, self.rng(policy, stage)))
 
     @contextmanager
@@ -159,6 +170,11 @@ class Team:
             self._unmeasured |= dict.fromkeys(CLASS_FIELDS, f"needs single-label classification, but {no_classes}")
         if no_losses:
             self._unmeasured |= dict.fromkeys(("loss", *CLASS_FIELDS), f"is not measured. {no_losses}")
+        self._check_wanted()
+
+    def note_wanted(self, names: set[str]) -> None:
+        "Hooks have read these fields, in a copy of the stats."
+        store_of(self.shared.stats).wanted |= names
         self._check_wanted()
 
     def _check_wanted(self) -> None:

@@ -89,7 +89,7 @@ class FastaiFeed(DataLoader):
         if self.plan is None:
             batches = self._own_batches(self.order[step * self.dl.bs :][: self.dl.bs].copy() for step in steps)
         else:
-            batches = (self._planned_batch(self.plan, step) for step in steps)
+            batches = (self.planned_batch(self.plan, step, self.rank) for step in steps)
         for loaded in batches:
             generators = {self.offs: generator_states()} if in_worker and start.workers is not None else None
             yield None if loaded is None else (*loaded, self.shifted, generators)
@@ -161,9 +161,9 @@ class FastaiFeed(DataLoader):
         if batch is not None:
             yield Rows(np.array(ids)).take(order), batch
 
-    def _planned_batch(self, plan: Plan, step: int) -> tuple[Rows, Any] | None:
+    def planned_batch(self, plan: Plan, step: int, rank: int) -> tuple[Rows, Any] | None:
         "One batch of the plan. Skipped items shorten it, but not to one row, and not at all if ranks must match."
-        rows = Rows.planned(plan, step, self.rank)
+        rows = Rows.planned(plan, step, rank)
         if self._gathers:
             return self._gather(rows)
         items, width = self._load(rows.idx), len(rows.idx)

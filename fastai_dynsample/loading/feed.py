@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/loading/feed.ipynb #1f759675
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any
@@ -66,13 +66,23 @@ class Feed:
             bookmark.shifted |= shifted
             if generators and bookmark.workers is not None:
                 bookmark.workers |= generators
-            if self.torch_feed is None:
-                batch = self._finish(batch, None if stats is None else (rows.idx, stats), self.checks_order)
-                self.checks_order = False
-            if self.counts_rows:
-                check_rows(batch, len(rows.idx))
-            yield rows, self._corrected(batch, rows.idx)
+            yield rows, self._ready(rows, batch, None if stats is None else (rows.idx, stats))
         bookmark.arrive()
+
+    def here(self, plan: Plan, rank: int, first: int) -> Iterator[tuple[Rows, Any]]:
+        "`plan` from step `first` on, made in this process, and without a draw from the global generators."
+        feed = self.torch_feed or FastaiFeed(self.dl, plan, rank)
+        if not self.probed:
+            feed.check(np.arange(len(self.dl.dataset)))
+        for rows, batch in filter(None, (feed.planned_batch(plan, step, rank) for step in range(first, plan.steps))):
+            yield rows, self._ready(rows, batch, None)
+
+    def _ready(self, rows: Rows, batch: Any, context: tuple[Array, SampleStats] | None) -> Any:
+        if self.torch_feed is None:
+            batch, self.checks_order = self._finish(batch, context, self.checks_order), False
+        if self.counts_rows:
+            check_rows(batch, len(rows.idx))
+        return self._corrected(batch, rows.idx)
 
     def renew(self) -> None:
         "End a torch loader's persistent workers, and take its settings anew."

@@ -30,9 +30,12 @@ class Source:
 def check_map_style(dataset: Any, indexed: bool = True, batched: bool = True) -> None:
     "Refuse data in which an index is not one sample."
     if not indexed or isinstance(dataset, tud.IterableDataset) or not hasattr(type(dataset), "__len__"):
+        is_stream = is_a(dataset, "Stream", package="fastai_dynsample")
         raise TypeError(
             f"The dataset ({type(dataset).__name__}) is a stream or has no length, so its samples have no indices. "
-            "Use a map-style dataset, with `__getitem__` and `__len__`."
+            "Use a map-style dataset, with `__getitem__` and `__len__`. "
+            + ("A Stream trains" if is_stream else "Or wrap it in `Stream`, which trains")
+            + " under a Learner, a PlanLoader or a SamplingTrainer."
         )
     if not batched:
         raise TypeError(
@@ -56,6 +59,16 @@ def _own_sampling(dl: Any) -> str | None:
     return None if order in ("DataLoader", "SortedDL") else "its own `get_idxs`"
 
 
+def check_stock_batching(dl: Any) -> None:
+    "Of a fastai loader."
+    for method in ("__iter__", "sample", "create_batches", "chunkify", "do_batch"):
+        if author(dl, method) != "DataLoader":
+            raise TypeError(
+                f"The loader ({type(dl).__name__}) has its own `{method}`, so its rows cannot be traced to indices. "
+                "Move that work to `after_item`, `before_batch`, `create_batch` or `after_batch`."
+            )
+
+
 def _read_fastai(dl: Any) -> Source:
     if is_a(dl, "LMDataLoader"):
         raise TypeError(
@@ -63,12 +76,7 @@ def _read_fastai(dl: Any) -> Source:
             "Cut the text into fixed windows and load those with an ordinary loader."
         )
     check_map_style(dl.dataset, dl.indexed, dl.bs is not None)
-    for method in ("__iter__", "sample", "create_batches", "chunkify", "do_batch"):
-        if author(dl, method) != "DataLoader":
-            raise TypeError(
-                f"The loader ({type(dl).__name__}) has its own `{method}`, so its rows cannot be traced to indices. "
-                "Move that work to `after_item`, `before_batch`, `create_batch` or `after_batch`."
-            )
+    check_stock_batching(dl)
     if dl.n > len(dl.dataset):
         raise ValueError(
             f"The loader's `n={dl.n}` is more than its dataset's {len(dl.dataset)} samples. Leave `n` out."

@@ -66,6 +66,13 @@ def _items(dataset: Any, idx: list[int]) -> list[Any]:
     return [dataset[i] for i in idx]
 
 
+def _traced(rows: Rows, order: Array | None, plan: Plan | None) -> Rows:
+    "`rows`, as the collate function has left them."
+    if order is not None and len(order) != len(rows.idx) and plan is not None and plan.world > 1:
+        raise ValueError("`collate_fn` drops items, so the ranks' batches would differ in size. Remove those samples.")
+    return rows if order is None else rows.take(np.asarray(order))
+
+
 def _as_is(batch: Any) -> Any:
     return batch
 
@@ -108,17 +115,18 @@ class TorchFeed:
         read = getattr(twin.dataset, "__getitems__", None) or partial(_items, twin.dataset)
         return (twin.collate_fn(read(idx)) for idx in self.sender)
 
+    def planned_batch(self, plan: Plan, step: int, rank: int) -> tuple[Rows, Any]:
+        "One batch of the plan, made in this process."
+        rows = Rows.planned(plan, step, rank)
+        order, batch = self.collate(_items(self.dl.dataset, rows.idx.tolist()))
+        return _traced(rows, order, plan), batch
+
     def run(self, plan: Plan | None, rank: int, start: Bookmark) -> Iterator[tuple[Rows, Any, bool, None]]:
         "One pass over `plan`, or over the loader's own batches, in the form of `FastaiFeed.create_batches`."
         self.sender.todo = self._todo(self.dl, plan, rank, start)
         self.sender.sent = sent = deque[Rows]()
         try:
             for order, batch in self._loaded():
-                rows = sent.popleft()
-                if order is not None and len(order) != len(rows.idx) and plan is not None and plan.world > 1:
-                    raise ValueError(
-                        "`collate_fn` drops items, so the ranks' batches would differ in size. Remove those samples."
-                    )
-                yield rows if order is None else rows.take(np.asarray(order)), batch, False, None
+                yield _traced(sent.popleft(), order, plan), batch, False, None
         finally:
             self.sender.todo = ()

@@ -61,6 +61,11 @@ class StepScale:
             if labels.size == len(labels) and not np.ptp(parts):  # Every row has the same
                 self.divisor = None
 
+    def follow(self, catalog: Catalog) -> None:
+        "Each window of a stream has samples of its own."
+        if catalog is not self.catalog:
+            self.catalog, self.parts, self.typical = catalog, None, None
+
     def _of_some_samples(self) -> float:
         "Seeded, so that every rank and a resumed fit find the same."
         assert self.divisor is not None

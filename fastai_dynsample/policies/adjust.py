@@ -7,6 +7,7 @@ __all__ = ['AdjustLogits']
 
 # %% ../../nbs/policies/adjust.ipynb #60965a0e
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.adapters.learner.policy import SamplePolicy
-from fastai_dynsample.core.checks import Array, by_class, choice, for_classes, number, some
+from fastai_dynsample.core.checks import IN_THE_FIRST_WINDOW, Array, by_class, choice, for_classes, number, some
 from fastai_dynsample.core.labels import Classes, Tags, as_labels
 from fastai_dynsample.core.priors import Memberships, as_logits, mixes_classes, rate_spread, shares_of
 from fastai_dynsample.engine.context import Context
@@ -84,6 +85,17 @@ def _hard_targets(found: Classes | Tags, are_given: bool, ctx: Context) -> Membe
     return Memberships(outputs[found.codes], count, found.idx if isinstance(found, Tags) else None, parts)
 
 
+def _added(a: Array, b: Array) -> Array:
+    return np.asarray(sum(np.pad(each, (0, max(len(a), len(b)) - len(each))) for each in (a, b)), np.float64)
+
+
+def _topped_up(totals: Array, whole: float, visits: int, memory: dict[str, Any]) -> tuple[Array, float, int]:
+    "A short window of a stream says little of the classes' shares, so the one before it makes up the difference."
+    earlier, earlier_whole, earlier_visits = memory.get("AdjustLogits/taught", (totals, whole, visits))
+    share = max(1 - visits / earlier_visits, 0)
+    return _added(totals, share * earlier), whole + share * earlier_whole, max(visits, earlier_visits)
+
+
 def _pull(ctx: Context) -> Array:
     "How much each sample counts in the epoch."
     visits = np.bincount(ctx.drawn, minlength=ctx.n)
@@ -98,6 +110,8 @@ class AdjustLogits(SamplePolicy):
     "Shifts the logits in the training loss, so that the model's outputs assume the class shares in `prior`."
 
     uses_losses, state_attrs, sole_jobs = False, (), ("set the class shares that the model's outputs suit",)
+    _targets: Memberships
+    _is_multi_label: bool
 
     def __init__(
         self,
@@ -125,16 +139,27 @@ class AdjustLogits(SamplePolicy):
         ctx.require("drawn")
         _check_loss(ctx)
         self._read_targets(ctx)
+        self._taught: tuple[Array, float, int] | None = None  # In a stream's window
         self._knows_the_loss = ctx.loss.takes is not None
         size, is_multi = len(ctx.pool), self._is_multi_label
         totals = self._targets.totals(ctx.allowed)
+        if ctx.window is not None:
+            totals, size = self._so_far(totals, size, ctx.window.memory)
         self._known = (totals > 0) & ((totals < size) | (not is_multi))  # The other outputs are not shifted
         if self._known.sum() < (1 if is_multi else 2):
             raise ValueError(
                 "AdjustLogits needs at least two classes in the training data. Check the labels and the split."
+                + IN_THE_FIRST_WINDOW * bool(ctx.window)
             )
         self._natural = shares_of(totals, size, is_multi)
         self._prior = self._natural if self.prior == "natural" else self._given_prior(ctx)
+
+    def _so_far(self, totals: Array, size: int, memory: dict[str, Any]) -> tuple[Array, int]:
+        "Those of a stream, with all of its windows until now. A rare class is missing from many."
+        earlier, earlier_size = memory.get("AdjustLogits/natural", (totals[:0], 0))
+        self._targets = replace(self._targets, count=max(len(totals), len(earlier)))
+        memory["AdjustLogits/natural"] = found = _added(totals, earlier), size + earlier_size
+        return found
 
     def _read_targets(self, ctx: Context) -> None:
         are_given = self.labels is not None
@@ -179,7 +204,10 @@ class AdjustLogits(SamplePolicy):
             shares[outputs] = 0.5
         else:
             names = ctx.vocab or range(len(self._known))
-            shares[outputs] = for_classes("prior", self.prior, [names[output] for output in outputs], names)
+            to_come = () if ctx.window is None else self.prior
+            shares[outputs] = for_classes(
+                "prior", self.prior, [names[output] for output in outputs], [*names, *to_come]
+            )
         most = shares[outputs].max()
         if self._is_multi_label and most >= 1:
             raise ValueError(f"For tags, `prior` holds the share of samples with each, below 1, got {most:g}.")
@@ -196,8 +224,12 @@ class AdjustLogits(SamplePolicy):
         totals = self._targets.totals(weights)
         if not totals.any():
             return None
-        taught = ctx.loss.taught(shares_of(totals, float(weights.sum()), self._is_multi_label))
-        planned = as_logits(taught, least=0.5 / len(ctx.drawn))  # Half a visit
+        whole, visits = float(weights.sum()), len(ctx.drawn)
+        if ctx.window is not None:
+            self._taught = self._taught or _topped_up(totals, whole, visits, ctx.window.memory)
+            totals, whole, visits = ctx.window.memory["AdjustLogits/taught"] = self._taught
+        taught = ctx.loss.taught(shares_of(totals, whole, self._is_multi_label))
+        planned = as_logits(taught, least=0.5 / visits)  # Half a visit
         shift = np.where(self._known, planned - self._wanted(ctx), 0)
         if self.prior == "natural":
             self._refuse_other_cells(shift, ctx)

@@ -16,7 +16,17 @@ import numpy as np
 import pandas as pd
 
 from fastai_dynsample.core import quotas
-from fastai_dynsample.core.checks import GIVE_THE_EPOCHS, Array, by_class, choice, for_classes, number, warn, whole
+from fastai_dynsample.core.checks import (
+    GIVE_THE_EPOCHS,
+    IN_THE_FIRST_WINDOW,
+    Array,
+    by_class,
+    choice,
+    for_classes,
+    number,
+    warn,
+    whole,
+)
 from fastai_dynsample.core.labels import Classes, Tags, check_names
 from fastai_dynsample.core.quotas import Cells, gaps
 from fastai_dynsample.engine.answers import Quotas
@@ -93,23 +103,28 @@ class BalanceClasses(TakesTurns):
     def _pool(self) -> Array:
         return np.arange(self._by_sample.cells.classes.sizes.sum()) if self._split is None else self._split
 
-    def _strength_at(self, epoch: int, n_epoch: int | None) -> float:
+    def _strength_at(self, progress: float | None) -> float:
         if not callable(self.strength):
             return self.strength
-        if n_epoch is None:
+        if progress is None:
             raise ValueError(f"A `strength` schedule is a function of progress. {GIVE_THE_EPOCHS}")
-        return number(f"strength({epoch / n_epoch:g})", round(float(self.strength(epoch / n_epoch)), 6), 0, 1)
+        return number(f"strength({progress:g})", round(float(self.strength(progress)), 6), 0, 1)
 
     def prepare_plans(self, ctx: Context) -> None:
-        for epoch in filter(ctx.acts_in, range(ctx.n_epoch or 1)):
-            self._strength_at(epoch, ctx.n_epoch)
+        for epoch in filter(ctx.acts_in, range(ctx.n_epoch or 1)) if ctx.window is None else ():
+            self._strength_at(None if ctx.n_epoch is None else epoch / ctx.n_epoch)
+        if ctx.window is not None and self.per_class not in (None, "median"):
+            raise ValueError("`per_class` counts the samples of an epoch. On a Stream, use `shares` or `ratio`.")
+        is_later = ctx.window is not None and not ctx.window.is_first  # A stream's later windows may lack a class
         names_classes = isinstance(self.shares or self.per_class, dict)
         found = self._found = ctx.classes(self.labels, bin_floats=not names_classes)
         check_names("labels", found, ctx.pool, may_be_blank=True)
-        if len(found.names) < 2:
+        if len(found.names) < 2 and ctx.window is not None and is_later and not ctx.window.is_last:
+            warn("A window has only one class, so it is not balanced. Raise `window`, or shuffle the source.")
+        elif len(found.names) < 2 and not is_later:
             raise ValueError(
                 f"BalanceClasses needs at least two classes, but `labels` has only {found.names}. Check the labels "
-                "and the split."
+                f"and the split.{IN_THE_FIRST_WINDOW * bool(ctx.window)}"
             )
         if isinstance(found, Tags) and (self.shares or self.per_class):
             raise ValueError(
@@ -118,13 +133,14 @@ class BalanceClasses(TakesTurns):
             )
         strata = None if self.within is None else check_names("within", ctx.groups(self.within, "within"), ctx.pool)
         lacking = "" if strata is None else gaps(found, strata, ctx.pool)
-        if lacking:
+        if lacking and not is_later:
             warn(f"Some values of `within` lack a class, and are balanced among the classes that they have: {lacking}.")
         cells = Cells.of(found, strata, ctx.pool, ctx.n)
         self._split = None if len(ctx.pool) == ctx.n else ctx.pool
+        self._absent = list(self.shares or ()) if is_later else []  # Classes that may be named and not be there
         self._by_sample = self._by_group = _Goal(cells, self._goal_sizes(cells))
         self._latest = cells, cells.classes.sizes
-        if cells.commonest is None and self.shares is None and not names_classes:
+        if cells.commonest is None and self.shares is None and not names_classes and not is_later:
             self._warn_if_one_class_rules(cells.classes, self._by_sample.sizes)
 
     def _warn_if_one_class_rules(self, classes: Classes, goal: Array) -> None:
@@ -152,7 +168,9 @@ class BalanceClasses(TakesTurns):
         if cells.commonest is not None:
             return quotas.repeat_sizes(sizes, cells.labels, cells.commonest, mode, self.ratio, strata)
         if self.shares is not None:
-            return quotas.shared_sizes(sizes, for_classes("shares", self.shares, names)[cells.labels], mode, strata)
+            return quotas.shared_sizes(
+                sizes, for_classes("shares", self.shares, names, self._absent)[cells.labels], mode, strata
+            )
         if isinstance(self.per_class, dict):
             by_cell = for_classes("per_class", self.per_class, names)[cells.labels]
             return quotas.counted_sizes(sizes, by_cell, mode, strata)
@@ -189,7 +207,7 @@ class BalanceClasses(TakesTurns):
         goal = self._goal(ctx.whole_groups)
         cells, rng = goal.cells, ctx.rng
         sizes, left = cells.classes.sizes, cells.classes.count(ctx.pool)
-        wanted = sizes + self._strength_at(ctx.epoch, ctx.n_epoch) * (goal.sizes - sizes)
+        wanted = sizes + self._strength_at(ctx.progress if callable(self.strength) else None) * (goal.sizes - sizes)
         exact = self._possible(wanted, left, cells)
         size = ctx.resized(round(exact.sum())) if exact.any() else 0
         spares = self.mode == "under" and self.shares is None  # Then `drop_last` does not trim in proportion

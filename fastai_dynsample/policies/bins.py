@@ -34,7 +34,7 @@ def _in_order(bins: Classes) -> Array:
 class BatchByBin(SamplePolicy):
     "Takes each batch from one bin, and trains the bins in order."
 
-    uses_losses, state_attrs = False, ()
+    uses_losses, state_attrs, fills_batches = False, (), True
 
     def __init__(
         self,
@@ -58,6 +58,8 @@ class BatchByBin(SamplePolicy):
         self.last, self.min_bs = choice("last", last, ("keep", "drop", "pad")), whole("min_bs", min_bs)
 
     def _consecutive(self, sizes: list[int], ctx: Context) -> Array:
+        if ctx.window is not None:
+            raise ValueError("`sizes` counts the rows of a dataset. On a Stream, pass `bins`.")
         if not ctx.in_source_order:
             raise ValueError(
                 "`sizes` counts consecutive rows, but the training split is shuffled, as RandomSplitter leaves it. "
@@ -85,9 +87,11 @@ class BatchByBin(SamplePolicy):
         bins = self._bins[idx]
         sizes = np.bincount(bins)
         small = np.count_nonzero((sizes > 0) & (sizes < ctx.bs))
-        if self.last == "drop" and small and sizes.max() >= ctx.bs:
+        goes_on = ctx.window is not None and not ctx.window.is_last  # Then a short batch waits for the next window
+        last = "pad" if goes_on and self.last == "drop" else self.last
+        if last == "drop" and small and sizes.max() >= ctx.bs and ctx.window is None:
             warn(f"With last='drop', {small} bins do not train: the epoch has less than a batch of {ctx.bs} from each.")
-        plan = cut_bins(idx[stable_order(bins)], sizes, ctx.bs, self.last, min(self.min_bs, ctx.bs))
+        plan = cut_bins(idx[stable_order(bins)], sizes, ctx.bs, last, min(self.min_bs, ctx.bs))
         plan = by_length(plan, Layout(ctx.bs, ctx.shuffle, lengths=ctx.lengths), ctx.rng)
         plan = plan.take(ctx.rng.permutation(plan.steps)) if self.shuffle_bins else plan
         return Batches(plan.idx, plan.counts, plan.bins, pad_to=plan.widths, starts=plan.starts)

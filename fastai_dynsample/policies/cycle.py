@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastai_dynsample.core.checks import Array, warn, whole
+from fastai_dynsample.core.checks import IN_THE_FIRST_WINDOW, Array, warn, whole
 from fastai_dynsample.core.draws import cycle_classes
 from fastai_dynsample.core.labels import Tags, check_names
 from fastai_dynsample.core.order import ranges, stable_order, starts_of
@@ -44,16 +44,18 @@ class CycleClasses(TakesTurns):
         self.n_batches = None if n_batches is None else whole("n_batches", n_batches)
 
     def prepare_plans(self, ctx: Context) -> None:
+        if ctx.window is not None and self.n_batches is not None:
+            raise ValueError("On a Stream, its `length` sets the size of an epoch. Leave out `n_batches`.")
         classes = check_names("labels", ctx.classes(self.labels), ctx.pool, may_be_blank=True)
         if isinstance(classes, Tags) or any(isinstance(name, float) and name % 1 for name in classes.names):
             kind = "samples with several labels or none" if isinstance(classes, Tags) else "real numbers"
             raise ValueError(
                 f"CycleClasses needs one class a sample, but `labels` has {kind}. Pass classes as `labels=`."
             )
-        if self.classes_per_batch > len(classes.names):
+        if self.classes_per_batch > len(classes.names) and (ctx.window is None or ctx.window.is_first):
             raise ValueError(
                 f"`classes_per_batch` is {self.classes_per_batch}, but the training data has only "
-                f"{len(classes.names)} classes. Lower it."
+                f"{len(classes.names)} classes. Lower it.{IN_THE_FIRST_WINDOW * bool(ctx.window)}"
             )
         self._classes = classes
         if len(self._served) != len(classes.names) or not ctx.stats.epochs:

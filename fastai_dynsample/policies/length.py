@@ -20,6 +20,8 @@ from fastai_dynsample.engine.context import Context
 # %% ../../nbs/policies/length.ipynb #90c55bdb
 def _first_of(bad: Array, ctx: Context) -> str:
     "How an error names the first of the samples `bad`."
+    if ctx.window is not None:
+        return "a sample of the stream" + ("" if ctx.window.keys is None else f" (key {ctx.window.keys[bad[0]]!r})")
     item = str(ctx.stats.to_df().item.iloc[bad[0]])
     name = f"the sample at idx {bad[0]}" + ("" if item == str(bad[0]) else f" (item {item})")
     return name if len(bad) == 1 else f"{name}, the first of {len(bad)},"
@@ -61,6 +63,10 @@ class BatchByLength(SamplePolicy):
         self.lengths = lengths
         self.max_tokens = None if max_tokens is None else number("max_tokens", max_tokens, 0, above=True)
 
+    @property
+    def fills_batches(self) -> bool:  # type: ignore[override]
+        return self.max_tokens is None
+
     def _given(self, ctx: Context) -> Array:
         if self.lengths is not None:
             return ctx.values(self.lengths, "lengths")
@@ -84,7 +90,11 @@ class BatchByLength(SamplePolicy):
         self._lengths = Lengths.of(lengths)
         if not ctx.may_leave_out:  # Else each epoch's samples are checked
             self._refuse_long_samples(ctx)
-        if len(self._lengths.values) == 1 < len(ctx.pool) and not ctx.collation.joins:
+        if (
+            len(self._lengths.values) == 1 < len(ctx.pool)
+            and not ctx.collation.joins
+            and (ctx.window is None or ctx.window.is_first)
+        ):
             warn(
                 f"Every sample has length {lengths[0]:.10g}, so BatchByLength saves no padding. Give the lengths of "
                 "the inputs before padding, and pad each batch in the collate function."

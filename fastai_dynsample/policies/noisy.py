@@ -29,6 +29,8 @@ class SkipNoisy(SamplePolicy):
 
     def prepare_plans(self, ctx: Context) -> None:
         ctx.require("margin")
+        if 0 < len(self._trust) < ctx.n:  # A stream has brought new samples
+            self._trust = np.pad(self._trust, (0, ctx.n - len(self._trust)), constant_values=1)
 
     def init_state(self, ctx: Context) -> None:
         self.suspects, self._trust, self._rested = np.empty(0, np.int64), np.empty(0, np.float32), 0

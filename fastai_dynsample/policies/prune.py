@@ -22,6 +22,7 @@ class PruneSamples(SamplePolicy):
     "Drops samples from later epochs."
 
     state_attrs, plans_are_pure = ("_streak", "_out", "_dropped", "_acted"), True
+    on_streams = "keys"
     _streak: Array = np.empty(0, np.int32)  # Hits in a row
     _out: Array = np.empty(0, bool)  # Pruned by the condition
     _dropped: Array = np.empty(0, np.int64)  # Pruned by hand

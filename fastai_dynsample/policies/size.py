@@ -15,6 +15,7 @@ class EpochSize(TakesTurns):
     "Makes every epoch `n` samples long."
 
     state_attrs, plans_are_pure = ("_turns",), True
+    on_streams = "Its `length` sets the size of an epoch."
 
     def __init__(
         self,

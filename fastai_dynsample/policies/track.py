@@ -29,5 +29,10 @@ class TrackSamples(SamplePolicy):
         self.by = by
 
     @property
+    def on_streams(self) -> str:  # type: ignore[override]
+        "The groups' losses need no keys."
+        return "keys" if self.by is None else "windows"
+
+    @property
     def logs_losses_by(self) -> Any:
         return self.by

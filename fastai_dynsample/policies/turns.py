@@ -17,7 +17,7 @@ from fastai_dynsample.engine.context import Context
 class TakesTurns(SamplePolicy):
     "Draws every sample before it draws any again: inside each class, if the epoch has quotas by class."
 
-    uses_losses = False
+    uses_losses, on_streams = False, "windows"
 
     def init_state(self, ctx: Context) -> None:
         self._turns: Array = np.zeros(ctx.n, np.uint8)

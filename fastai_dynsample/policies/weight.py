@@ -18,28 +18,31 @@ from fastai_dynsample.engine.context import Context
 class WeightSamples(SamplePolicy):
     "Multiplies each sample's loss by a weight, which must be finite and not negative."
 
-    state_attrs = ()
+    state_attrs, of_item = (), False
 
     def __init__(
         self,
         weights: Any,  # A column name, an array, or a function `weights(stats)` that is called before each epoch
         *,
+        of_item: bool = False,  # Is the function one of the item, and not of the stats?
         seed: int | None = None,  # Makes the sampling repeatable. By default it follows `set_seed`
         start: float = 0.0,  # When it starts, as a share of the fit from 0 to 1
         end: float = 1.0,  # When it stops, as a share of the fit from 0 to 1
     ) -> None:
         super().__init__(seed=seed, start=start, end=end)
-        self.weights, self.uses_losses = weights, None if callable(weights) else False
+        self.weights, self.uses_losses = weights, None if callable(weights) and not of_item else False
+        if of_item:
+            self.of_item = True
 
     def loss_weight(self, ctx: Context) -> Array:
-        if not callable(self.weights):
+        if self.of_item or not callable(self.weights):
             return self._fixed
         weights = vector("weights", self.weights(ctx.stats), ctx.n).astype(np.float32)
         weights[np.isnan(weights) & ~ctx.stats.has_loss] = 1
         return amounts("weights", weights, ctx.n)
 
     def prepare_plans(self, ctx: Context) -> None:
-        if callable(self.weights):
+        if callable(self.weights) and not self.of_item:
             amounts("weights", self.weights(ctx.made_up_stats()), ctx.n)
         else:
             given = inside("weights", ctx.values(self.weights, "weights"), ctx.allowed)

@@ -18,6 +18,7 @@ from fastai_dynsample.adapters.learner.loaders import TrainingData, View, is_sha
 from fastai_dynsample.adapters.learner.loss import loss_of, unmix_loss
 from fastai_dynsample.adapters.learner.missed import score_missed
 from fastai_dynsample.adapters.learner.step import LearnerStep
+from fastai_dynsample.adapters.learner.stream_data import StreamData, columns_of, stream_in
 from fastai_dynsample.core.checks import callers
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import store_of
@@ -31,6 +32,7 @@ from fastai_dynsample.engine.state import stand_in
 from fastai_dynsample.engine.team import Team
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.measure.loss_facts import LossFacts
+from fastai_dynsample.streams.run import StreamRun
 
 # %% ../../../nbs/adapters/learner/adapter.ipynb #15738989
 def is_lr_find(learn: Any) -> bool:
@@ -115,7 +117,10 @@ class LearnerAdapter:
         names = ["samples"] * any_does(self.policies, Effect.CHANGES_BATCHES)
         ways = [policy.logs_losses_by for policy in self.policies if policy.logs_losses_by is not None]
         loaders = own_loaders(self.learn, self.learn.dls.train) if ways else []
-        if loaders and len(loaders[0].dataset):  # The header is shown before the run is made
+        stream = stream_in(getattr(self.learn.dls, "train", None))
+        if stream is not None:
+            names += columns_of(stream)
+        elif loaders and len(loaders[0].dataset):  # The header is shown before the run is made
             names += LossGroups(TrainingData(loaders).catalog, ways).names
         self.columns = Columns(self.learn, names) if names else None
 
@@ -128,19 +133,24 @@ class LearnerAdapter:
                 "distributed training by hand."
             )
 
+        loss = LossFacts.of(loss_of(learn).func)
+        members, n_epoch = (list(map(stand_in, policies)), 1) if self.is_trial else (policies, learn.n_epoch)
+        self.data: Any
+        self.run: Run
+
         def read_data() -> None:
             self.data = TrainingData(loaders)
             self.data.catalog.read_loaders(learn.dls)
             self.layout = self.data.layout_for(policies, ranks.world)
 
-        ranks.together(read_data)
-        catalog, loss = self.data.catalog, LossFacts.of(loss_of(learn).func)
-        if self.is_trial:
-            stand_ins = [stand_in(policy) for policy in policies]
-            self.run = Run(partial(Team, stand_ins, catalog, self.layout, 1, loss=loss), ranks)
-            self.run.is_trial = True
+        if stream_in(loaders[0]) is None:
+            ranks.together(read_data)
+            self.run = Run(partial(Team, members, self.data.catalog, self.layout, n_epoch, loss=loss), ranks)
         else:
-            self.run = Run(partial(Team, policies, catalog, self.layout, learn.n_epoch, loss=loss), ranks)
+            self.data = StreamData(learn, loaders[0], members, n_epoch, loss, ranks)
+            self.run = self.data.run
+        self.run.is_trial = self.is_trial
+        if not self.is_trial:
             if not _is_frozen_start(learn):
                 self.run.team.warn_idle()
             self._follow_start_epoch()
@@ -190,8 +200,12 @@ class LearnerAdapter:
         "The batches to load, and how many each rank gets."
         learn, run = self.learn, self.run
         plan = run.plan_together()
+        if isinstance(run, StreamRun):
+            run.begin_epoch()
+            return None, run.likely_steps(run.step)
         if plan is None or (self.is_trial and not plan.steps):
-            return self.data.own_order(learn.dl, run.ranks)
+            order: tuple[Plan | None, int] = self.data.own_order(learn.dl, run.ranks)
+            return order
         if self.is_trial:  # lr_find counts on epochs of the stock length
             length = len(learn.dl) or plan.steps
             return plan.take(np.arange(length * plan.world) % len(plan.starts)), length
@@ -225,6 +239,7 @@ class LearnerAdapter:
         "Leave no trace of the fit, and no part of an epoch that did not end."
         if self.made_for:
             self.run.forget_epoch()
+            self.run.close()
         if self.columns is not None:
             self.columns.remove()
         for policy in policies_in(self.learn.cbs):

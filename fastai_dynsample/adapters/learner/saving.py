@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 
 from fastai_dynsample.adapters.learner.adapter import is_lr_find
 from fastai_dynsample.adapters.learner.loaders import TrainingData
+from fastai_dynsample.adapters.learner.stream_data import stream_in
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.engine.files import check_writable, read_archive, write_archive
 from fastai_dynsample.engine.formats import KIND, load_state, pack_state
@@ -32,6 +33,8 @@ def _policies_among(cbs: Any) -> list[Policy]:
 
 def _data_of_their_learner(policies: list[Policy]) -> Identity | None:
     for learn in (getattr(policy, "learn", None) for policy in policies):
+        if learn is not None and stream_in(getattr(learn.dls, "train", None)) is not None:
+            return None
         if learn is not None and len(getattr(learn.dls, "train_ds", ())):
             return Identity.of(TrainingData(learn.dls.loaders).catalog)
     return None

@@ -21,6 +21,7 @@ from fastai_dynsample.adapters.learner.loss import loss_of, pulls_of
 from fastai_dynsample.adapters.learner.mixing import Mixing
 from fastai_dynsample.adapters.learner.reporter import BatchReporter, check_order
 from fastai_dynsample.adapters.learner.scale import LearnerScale
+from fastai_dynsample.adapters.learner.stream_data import StreamData
 from fastai_dynsample.adapters.learner.weighing import Weigher
 from fastai_dynsample.core.plan import Plan, Rows
 from fastai_dynsample.engine.context import Draft
@@ -38,10 +39,10 @@ from fastai_dynsample.tensors.walking import place_in
 class LearnerStep:
     "Handles the training batches of one run."
 
-    def __init__(self, learn: Any, run: Run, data: TrainingData) -> None:
+    def __init__(self, learn: Any, run: Run, data: TrainingData | StreamData) -> None:
         self.learn, self.run, self.data = learn, run, data
         transforms = getattr(getattr(data.dl, "after_batch", None), "fs", ())
-        self.reporter = BatchReporter(learn, wish_for_losses([*run.policies, *transforms]))
+        self.reporter = BatchReporter(learn, wish_for_losses([*run.loss_users, *transforms]))
         self.weigher, self.mixing = Weigher(learn), Mixing(learn)
         self.scale = LearnerScale(learn, data.catalog, data.feed.load)
         self.has_examined = False  # The run's first batch
@@ -57,17 +58,22 @@ class LearnerStep:
     def batches(self, plan: Plan | None, bookmark: Bookmark) -> Iterator[Any]:
         "The epoch under way, for the Learner to iterate."
         learn, run, weigher = self.learn, self.run, self.weigher
-        self.epoch = run.upcoming()
-        weights = self.epoch.draft.weights
         weigher.is_due, weigher.is_strict = True, run.has_own_weights
-        weigher.has_zeros = not self.has_examined and weights is not None and not weights.all()
-        may_weigh = run.has_own_weights or (plan is not None and plan.pads)
+        may_weigh = run.has_own_weights or (plan is not None and plan.pads) or isinstance(self.data, StreamData)
+        round_ = None
         try:
             with self.mixing.watching() if may_weigh else nullcontext():
                 for rows, batch in self.data.feed.batches(plan, run.ranks.rank, run.stats, bookmark):
                     self.rows, run.step = rows, bookmark.step
+                    if run.enter(rows.step) is not round_:
+                        round_ = self.round = run.round
+                        weights = round_.draft.weights
+                        weigher.has_zeros = not self.has_examined and weights is not None and not weights.all()
+                        self.scale.scale.follow(round_.draft.catalog)
+                    if isinstance(self.data, StreamData):
+                        self.data.follow(run.step - 1)
                     self.mixing.end_batch()
-                    learn.sample_idx = torch.from_numpy(rows.idx.copy())
+                    learn.sample_idx = torch.from_numpy(self.round.ids(rows.idx))
                     if not run.has_recorded:
                         last = batch[-1] if isinstance(batch, tuple | list) else None
                         self.loaded_target = last.clone() if isinstance(last, Tensor) else None
@@ -93,7 +99,7 @@ class LearnerStep:
         if rows is None or not learn.training:
             return
         self._forget_batch()  # A callback may have cancelled the last one part way
-        weights, plan = self.epoch.weights(rows, rows.among_real), self.epoch.draft.plan
+        weights, plan = self.round.weights(rows, rows.among_real), self.round.draft.plan
         if not self.has_examined:
             self.first_step = self._examination(rows)
             if weights is None and (self.weigher.is_strict or (plan is not None and plan.pads)):
@@ -105,7 +111,7 @@ class LearnerStep:
             own = torch.ones(len(rows.idx)) if of_rows is None else torch.as_tensor(of_rows)
             learn.sample_weight = sent(own, device_in(learn.pred))
         if self.run.shifter.is_needed:
-            self._shift(self.epoch.draft)
+            self._shift(self.round.draft)
 
     def _shift(self, draft: Draft) -> None:
         learn, loss = self.learn, loss_of(self.learn)
@@ -120,7 +126,7 @@ class LearnerStep:
         rows, learn, run = self.rows, self.learn, self.run
         if rows is None or not learn.training:
             return
-        trained_on, first_step, plan = learn.pred, self.first_step, self.epoch.draft.plan
+        trained_on, first_step, plan = learn.pred, self.first_step, self.round.draft.plan
         self.mixing.undo()
         if self.own_pred is not None:
             learn.pred, self.own_pred = self.own_pred, None
@@ -154,8 +160,8 @@ class LearnerStep:
         is_first = not self.run.has_recorded
         if is_first:
             check_order(self.loaded_target, self.learn)
-            self.data.catalog.check_labels(rows.idx, self.loaded_target)
-        shifted, scorer = self.epoch.draft.logit_shift is not None, None if is_first else self.run.recorder.scorer
+            self.round.draft.catalog.check_labels(rows.idx, self.loaded_target)
+        shifted, scorer = self.round.draft.logit_shift is not None, None if is_first else self.run.recorder.scorer
         result = self.reporter.report(len(rows.idx), is_first, shifted, scorer)
         return replace(result, target=self.loaded_target) if is_first and len(self.learn.yb) == 1 else result
 

@@ -67,7 +67,6 @@ def _not_compiled(method: Method) -> Method:
 class PlainLoop(LoopSetUp):
     "Lets a hand-written loop drive a run."
 
-    _SAVES_ALL_RANKS: bool  # Is `state_dict` a collective in mid-epoch?
     _MAY_RESTART: bool  # Does mid-epoch state that does not fit start its epoch again? If not, it is refused
     _device: Any = None  # Where `weights` go, if not to the device of `idx`
 
@@ -136,7 +135,8 @@ class PlainLoop(LoopSetUp):
         assert rows.step is not None
         current.next_call["weights"], self._passes.has_weighed = rows.step + 1, True
         self._passes.meet(current)
-        given = current.epoch.weights(rows, rows.gain)
+        round_ = self._passes.round_of(current, rows.step)
+        given = round_.weights(round_.own(rows), rows.gain)
         if given is None:
             return None
         weights = torch.from_numpy(given)
@@ -164,7 +164,10 @@ class PlainLoop(LoopSetUp):
         loss_func: Callable[..., Any] | None = None,  # Your loss, if it has class weights or label smoothing
     ) -> Tensor:
         "`logits` as `AdjustLogits`, or another policy's `shift_logits`, shifts them. Compute the loss from these."
-        run, draft = self._run, self._latest("adjust").epoch.draft
+        run, current = self._run, self._latest("adjust")
+        step = current.first + max(current.requests - current.exhausted - 1, 0)  # The latest, unless the calls lag
+        in_hand = current.next_call["update"] if current.updates else self._passes.trained
+        draft = self._passes.round_of(current, step if in_hand is None else min(step, in_hand)).draft
         looks = self._probe.is_looking
         if looks and loss_func is not None:
             self._probe.try_loss(loss_func, run.shifter.logits_of(logits))
@@ -207,7 +210,8 @@ class PlainLoop(LoopSetUp):
             raise ValueError("`update` came after its epoch had ended. Call it inside the loop, once for each batch.")
         if is_open and not self._run.ranks.are_apart:
             self._run.agree_on_plan()
-            self._run.record(rows.step, rows, lambda: self._checked(report, rows, given))
+            own = passes.round_of(current, rows.step).own(rows)
+            self._run.record(rows.step, own, lambda: self._checked(report, own, given))
             current.is_recorded = True
         current.next_call["update"], passes.has_updated = rows.step + 1, True
         if is_open and current.updates == len(current) and passes.trained is None:  # Else the trainer ends it
@@ -215,7 +219,7 @@ class PlainLoop(LoopSetUp):
 
     def _checked(self, result: BatchResult, rows: Rows, losses: Any) -> BatchResult:
         if not self._run.has_recorded:
-            self._run.team.catalog.check_labels(rows.idx, result.target, may_be_changed=True)
+            self._run.round.draft.catalog.check_labels(rows.idx, result.target, may_be_changed=True)
         self._probe.read(losses, result, rows.idx)
         return result
 
@@ -246,8 +250,13 @@ class PlainLoop(LoopSetUp):
         self._run.step = self._latest("state_dict").first if step is None else step
         return self._state_after(self._run.step)
 
+    @property
+    def _saves_all_ranks(self) -> bool:
+        "Is `state_dict` a collective in mid-epoch?"
+        return False
+
     def _state_after(self, step: int) -> dict[str, Any]:
-        header, arrays = save_run(self._run, self._SAVES_ALL_RANKS and self._run.has_rows, step)
+        header, arrays = save_run(self._run, self._saves_all_ranks, step)
         return {
             "header": json.dumps(header),
             **{name: torch.from_numpy(array.copy()) for name, array in arrays.items()},

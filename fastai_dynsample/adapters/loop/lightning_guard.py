@@ -11,6 +11,8 @@ from typing import Any
 
 from fastai_dynsample.adapters.loop.passes import Pass
 from fastai_dynsample.core.checks import callers
+from fastai_dynsample.core.plan import Plan
+from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.hooks import Effect, any_does, has_hook
 from fastai_dynsample.engine.pace import Forecast
 from fastai_dynsample.engine.team import Team
@@ -22,13 +24,17 @@ def callers_in(*modules: str) -> Iterator[Any]:
     return (frame.f_locals["self"] for frame in frames if "self" in frame.f_locals)
 
 
-def _lightning_measures_once() -> bool:
-    "Is the nearest of Lightning's loops one that trains, and takes every epoch to be as long as the first?"
+def _training_trainer() -> Any:
+    "That of the nearest of Lightning's loops, if it is one that trains."
     loops = callers_in("lightning.pytorch.loops", "pytorch_lightning.loops")
     loop = next((loop for loop in loops if type(loop).__name__.endswith("Loop")), None)
-    if type(loop).__name__ not in ("_FitLoop", "_TrainingEpochLoop") or loop is None:
-        return False
-    return bool(loop.trainer.reload_dataloaders_every_n_epochs != 1 and loop.trainer.max_epochs != 1)
+    return loop.trainer if loop is not None and type(loop).__name__ in ("_FitLoop", "_TrainingEpochLoop") else None
+
+
+def _lightning_measures_once() -> bool:
+    "Does it take every epoch to be as long as the first?"
+    trainer = _training_trainer()
+    return trainer is not None and trainer.reload_dataloaders_every_n_epochs != 1 and trainer.max_epochs != 1
 
 
 class LengthGuard:
@@ -38,8 +44,14 @@ class LengthGuard:
         self.is_followed = False  # By the `Sampling` callback
         self._length: int | None = None  # Of the first epoch. -1 if later ones are likely to differ
 
+    @property
+    def is_too_early(self) -> bool:
+        "Lightning reads a batch of a loader with no length before `Sampling` can give it its state."
+        callbacks = () if self.is_followed else getattr(_training_trainer(), "callbacks", ())
+        return any(is_a(callback, "Sampling", package="fastai_dynsample") for callback in callbacks)
+
     def check(self, current: Pass, team: Team) -> None:
-        if self.is_followed or not _lightning_measures_once():
+        if self.is_followed or not isinstance(current.plan, Plan) or not _lightning_measures_once():
             return
         if self._length is None:
             # A policy that draws, but has left the first epoch alone, is waiting for losses.

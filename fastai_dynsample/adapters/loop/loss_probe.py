@@ -34,7 +34,7 @@ class LossProbe:
 
     def try_loss(self, loss_func: Callable[..., Any], logits: Tensor) -> None:
         "Let the shift, once there is one, allow for the class weights and smoothing of `loss_func`."
-        shift = self.run.upcoming().draft.logit_shift
+        shift = self.run.round.draft.logit_shift
         if shift is not None:
             self.run.learn_loss(with_pulls(self.run.team.loss, loss_func, logits, None, shift.for_tags))
             self.looks_left = 0
@@ -51,7 +51,7 @@ class LossProbe:
             self.looks_left = 0
             return
         own = [result.pred] if getattr(result.pred, "shape", None) == adjusted.shape else []
-        target = team.catalog.labels_read(idx) if result.target is None else result.target
+        target = self.run.round.draft.catalog.labels_read(idx) if result.target is None else result.target
         facts = with_losses(team.loss, [adjusted, *own], target, result.losses)
         if facts is not None and facts.has_class_weights and facts.pulls is None:
             raise ValueError(

@@ -17,10 +17,10 @@ from torch import Tensor
 from fastai_dynsample.adapters.loop.backward_watch import BackwardWatch
 from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.core.checks import as_array, warn
-from fastai_dynsample.core.plan import Plan, Rows
+from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import CLASS_FIELDS, store_of
 from fastai_dynsample.engine.hooks import Effect, any_does
-from fastai_dynsample.engine.run import PlannedEpoch, Run
+from fastai_dynsample.engine.run import PlannedEpoch, Round, Run
 
 # %% ../../../nbs/adapters/loop/passes.ipynb #a24d2142
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Pass:
     "One iteration over an epoch. Steps are counted from the epoch's start."
 
     epoch: PlannedEpoch
-    plan: Plan
+    plan: Any  # The epoch's `Plan`. That of a stream has only `steps` and `is_uneven`
     number: int  # Of the epoch in the run
     first: int  # The step at which it starts, which is not 0 after a resume
     prefetch: Prefetch
@@ -45,7 +45,7 @@ class Pass:
         self.next_call = {"weights": self.first, "update": self.first}
 
     def __len__(self) -> int:
-        return self.plan.steps - self.first
+        return int(self.plan.steps) - self.first
 
     @property
     def exhausted(self) -> bool:
@@ -141,8 +141,7 @@ class Passes:
         if plain["open"] is not None:
             self.run.begin_epoch()
             epoch, prefetch = self.run.upcoming(), Prefetch(**plain["open"]["prefetch"])
-            assert epoch.draft.plan is not None
-            self.latest = Pass(epoch, epoch.draft.plan, self.run.shared.next_epoch, 0, prefetch, self.look)
+            self.latest = Pass(epoch, self._plan_of(epoch), self.run.shared.next_epoch, 0, prefetch, self.look)
             vars(self.latest).update(plain["open"], prefetch=prefetch)
 
     @property
@@ -161,6 +160,13 @@ class Passes:
         is_open = latest is not None and latest.epoch is self.run.epoch and latest.epoch.draft.stats is self.run.stats
         return latest if is_open else None
 
+    def _plan_of(self, epoch: PlannedEpoch) -> Any:
+        return epoch.draft.plan
+
+    def round_of(self, current: Pass, step: int) -> Round:
+        "That of the batch which the loop has in hand."
+        return current.epoch
+
     def start(self, prefetch: Prefetch) -> Pass:
         "Start a pass: of the next epoch if the last one was run, or else of the same one again."
         self.leave_open_pass()
@@ -168,10 +174,9 @@ class Passes:
         epoch, last = self.run.upcoming(), self.latest
         if threading.get_ident() != self._thread:  # Another thread may read any way ahead of the loop
             prefetch = replace(prefetch, depth=None)
-        assert epoch.draft.plan is not None
         starts = last.starts + 1 if last is not None and last.epoch is epoch else 1
         self.latest = Pass(
-            epoch, epoch.draft.plan, self.run.shared.next_epoch, self.run.step, prefetch, self.look, starts
+            epoch, self._plan_of(epoch), self.run.shared.next_epoch, self.run.step, prefetch, self.look, starts
         )
         if starts == _STARTS_THAT_WARN:
             warn(f"The same epoch has now been started {starts} times, with no sign that it trained. {_REMEDY}")
@@ -181,7 +186,7 @@ class Passes:
                 f"`len` gave {stale}, for the epoch before, whose loop did not run to its end. This epoch has "
                 f"{len(self.latest)} batches. Call `set_epoch(epoch)` before `len`."
             )
-        if not epoch.draft.plan.steps:
+        if not self.latest.plan.steps:
             warn("No samples are left to train on, so this epoch is empty.")
         return self.latest
 
@@ -217,18 +222,21 @@ class Passes:
 
     def _forget(self, last: Pass) -> None:
         if last.first:
-            self.run.step = last.first
+            self.run.go_back(last.first)
         else:
             self.run.forget_epoch()
+
+    def _check_indices(self, current: Pass) -> None:
+        if not current.indices_were_right():
+            self.run.error = ValueError(
+                "`weights` or `update` got indices that were not their batch's. Keep `idx` on the CPU to find where."
+            )
 
     def end(self, current: Pass, batches: int) -> None:
         "End the epoch, of which the loop took `batches` in this pass."
         run = self.run
         run.step = current.first + batches
-        if not current.indices_were_right():
-            run.error = ValueError(
-                "`weights` or `update` got indices that were not their batch's. Keep `idx` on the CPU to find where."
-            )
+        self._check_indices(current)
         if len(current):
             if current.watch.has_seen_one:
                 self.require_calls(current)
@@ -298,6 +306,15 @@ class Passes:
         plan = run.plan
         assert plan is not None
         return plan.steps - (0 if run.epoch is None else run.step if last is None else last.first)
+
+    def position(self) -> float:
+        "How many epochs are done."
+        latest, run = self.latest, self.run
+        if latest is not None and not latest.left:
+            return float(latest.number + (latest.first + latest.requests - 1) / latest.plan.steps)
+        plan = run.plan if run.epoch is not None else None
+        self.settle()
+        return run.shared.next_epoch + (run.step / plan.steps if plan is not None and plan.steps else 0)
 
     def note_load(self) -> None:
         "The run has been given saved state, so nothing that the loop did before counts."

@@ -7,8 +7,9 @@ __all__ = ['PlanLoader']
 
 # %% ../../../nbs/adapters/loop/plan_loader.ipynb #f5a53735
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,18 +17,25 @@ from torch import Tensor
 from torch.utils import data as tud
 
 from fastai_dynsample.adapters.loop.calls import PlainLoop
-from fastai_dynsample.adapters.loop.passes import Pass
+from fastai_dynsample.adapters.loop.passes import Pass, Passes
 from fastai_dynsample.adapters.loop.prefetch import Prefetch
 from fastai_dynsample.adapters.loop.sampler import IndexedDataset
 from fastai_dynsample.adapters.loop.set_up import LoopSettings, find_ranks
+from fastai_dynsample.adapters.loop.stream_passes import StreamPasses
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.core.checks import whole
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.engine.record import SharedState
+from fastai_dynsample.engine.run import Run
 from fastai_dynsample.loading.bookmark import Bookmark
 from fastai_dynsample.loading.feed import Feed
 from fastai_dynsample.loading.source import check_map_style
+from fastai_dynsample.streams.feed import StreamFeed
+from fastai_dynsample.streams.rounds import Reading
+from fastai_dynsample.streams.run import StreamRun
+from fastai_dynsample.streams.stream import Stream
+from fastai_dynsample.streams.workers import WorkerSettings
 from fastai_dynsample.tensors.devices import sent
 from fastai_dynsample.tensors.walking import rebuilt
 
@@ -52,12 +60,12 @@ def _moved(batch: Any, device: torch.device) -> Any:
 class PlanLoader(PlainLoop):
     "Loads the epochs that `policies` plan. Yields `(idx, *batch)`, or `(idx, batch)` if a batch is no tuple or list."
 
-    _LOOK, _LOADS, _SAVES_ALL_RANKS, _MAY_RESTART = 1, True, True, False
+    _LOOK, _LOADS, _MAY_RESTART = 1, True, False
     _INSIDE = (*PlainLoop._INSIDE, "_feed", "_handed", "_latest_idx", "_calls_lag")
 
     def __init__(
         self,
-        ds: Any,  # A map-style dataset
+        ds: Any,  # A map-style dataset, or a `Stream`
         bs: int,  # The batch size of each rank, or process
         policies: Any = (),  # A policy such as `SkipEasy()`, or a list of policies
         *,
@@ -74,7 +82,8 @@ class PlanLoader(PlainLoop):
         **loader_kwargs: Any,  # For torch's `DataLoader`: `collate_fn`, `num_workers`, `pin_memory` and so on
     ) -> None:
         ds = ds.ds if isinstance(ds, IndexedDataset) else ds
-        check_map_style(ds)
+        if not isinstance(ds, Stream):
+            check_map_style(ds)
         for name in _NOT_TAKEN.keys() & loader_kwargs.keys():
             raise TypeError(f"PlanLoader takes no `{name}`. {_NOT_TAKEN[name]}")
         if not loader_kwargs.get("in_order", True):
@@ -87,15 +96,38 @@ class PlanLoader(PlainLoop):
             seed = self._loader.generator.initial_seed()
         layout = Layout(int(bs), shuffle, drop_last, fixed_shape=fixed_shape)
         ranks = find_ranks(rank, world_size, gather)
+        if isinstance(ds, Stream) and ranks.are_apart:
+            raise ValueError(
+                "The ranks of a Stream must agree on their steps. With `rank` and `world_size`, pass `gather`."
+            )
         self._set_up(LoopSettings(ds, policies, layout, n_epoch, seed, rank is not None), ranks)
+
+    def _run_for(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None) -> tuple[Run, type[Passes]]:
+        if not isinstance(settings.data, Stream):
+            return super()._run_for(settings, ranks, shared)
+        reading = Reading(settings.data, replace(settings.layout, world=ranks.world), WorkerSettings.of(self._loader))
+        return StreamRun(
+            settings.policies, reading, ranks, settings.n_epoch, settings.seed, shared=shared
+        ), StreamPasses
 
     def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
         super()._make_run(settings, ranks, shared)
-        self._feed = Feed(self._loader, counts_rows=False)
-        self._feed.catalog = self._run.team.catalog
+        self._feed: Feed | StreamFeed
+        if isinstance(self._run, StreamRun):
+            self._feed = StreamFeed(self._loader, self._run, counts_rows=False)
+        else:
+            self._feed = Feed(self._loader, counts_rows=False)
+            self._feed.catalog = self._run.team.catalog
         self._handed: deque[Rows] = deque(maxlen=_MOST_UNREPORTED)
         self._latest_idx: Tensor | None = None
         self._calls_lag = False  # Has a call come for another batch than the latest?
+
+    @property
+    def _saves_all_ranks(self) -> bool:
+        return self._run.has_rows or isinstance(self.dataset, Stream)
+
+    def __bool__(self) -> bool:
+        return isinstance(self.dataset, Stream) or len(self) > 0
 
     def __len__(self) -> int:
         "The number of batches in the current epoch, or between epochs in the next. One rank alone may call it."
@@ -114,22 +146,19 @@ class PlanLoader(PlainLoop):
     @property
     def position(self) -> float:
         "How many epochs are done, for a learning-rate schedule. A quarter of the way through epoch 2, it is 2.25."
-        latest, run = self._passes.latest, self._run
-        if latest is not None and not latest.left:
-            return latest.number + (latest.first + latest.requests - 1) / latest.plan.steps
-        plan = run.plan if run.epoch is not None else None
-        return self.epoch + (run.step / plan.steps if plan is not None and plan.steps else 0)
+        return self._passes.position()
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         outer = self._passes.open
         if outer is not None and not outer.left and (outer.updates or (outer.taken > 1 and not outer.is_whole)):
             yield from self._look_inside(outer)
             return
-        current, rank = self._start(Prefetch()), self._run.ranks.rank
-        bookmark = Bookmark.at(current.first)
+        if isinstance(self.dataset, Stream) and self._guard.is_too_early:
+            return
+        current = self._start(Prefetch())
         self._handed.clear()
         try:
-            with closing(self._feed.batches(current.plan, rank, None, bookmark)) as batches:
+            with closing(self._batches(current)) as batches:
                 for rows, batch in batches:
                     self._passes.note_requests(current, current.requests + 1)
                     self._handed.append(rows)
@@ -144,10 +173,16 @@ class PlanLoader(PlainLoop):
             self._passes.note_requests(current, current.requests + 1)
             self._passes.meet(current)
             more_to_come = self._calls_lag or (self._passes.expects_updates and not current.updates and len(current))
+            more_to_come = more_to_come or (isinstance(self.dataset, Stream) and self._passes.trained is not None)
             if current is self._passes.open and current.is_whole and not more_to_come:
                 self._passes.end(current, len(current))
         finally:
             current.left = True
+
+    def _batches(self, current: Pass) -> Generator[tuple[Rows, Any], None, None]:
+        if isinstance(self._passes, StreamPasses) and isinstance(self._feed, StreamFeed):
+            return self._passes.batches(current, self._feed, _MOST_UNREPORTED)
+        return self._feed.batches(current.plan, self._run.ranks.rank, None, Bookmark.at(current.first))
 
     def _with_idx(self, idx: Tensor, batch: Any) -> tuple[Any, ...]:
         batch = batch if self._device is None else _moved(batch, self._device)
@@ -155,6 +190,8 @@ class PlanLoader(PlainLoop):
 
     def _look_inside(self, outer: Pass) -> Iterator[tuple[Any, ...]]:
         "The first batch of the epoch that the loop is in the middle of, without disturbing it or its workers."
+        if isinstance(self.dataset, Stream):
+            raise RuntimeError("A pass over this Stream is under way. Finish that one first, or delete its iterator.")
         feed = Feed(
             tud.DataLoader(self.dataset, collate_fn=self._loader.collate_fn, generator=torch.Generator()), False
         )
@@ -169,6 +206,8 @@ class PlanLoader(PlainLoop):
         handed, due = self._handed, current.next_call[method]
         latest = current.first + current.requests - current.exhausted - 1
         due = min(due, latest) if method == "weights" else due  # The weights may be asked for twice
+        if method == "weights" and self._passes.trained is not None:  # A trainer knows which batch is in hand
+            due = min(due, self._passes.trained)
         if handed and idx is self._latest_idx and latest >= due:
             return handed[-1]
         for back in range(min(latest - due + 1, len(handed)), 0, -1):

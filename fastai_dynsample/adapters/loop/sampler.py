@@ -128,7 +128,7 @@ class PlanSampler(PlainLoop, tud.Sampler[list[int]]):
     "A `batch_sampler` whose epochs are planned by `policies`."
 
     _LOOK = 2  # A wrapper that is asked for one batch often reads a second
-    _SAVES_ALL_RANKS, _MAY_RESTART = False, True
+    _MAY_RESTART = True
 
     def __init__(
         self,

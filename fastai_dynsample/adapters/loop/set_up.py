@@ -94,12 +94,15 @@ class LoopSetUp:
         shared = self._run.shared
         shared.next_epoch, shared.in_sampler = shared.next_epoch if shared.loaded else 0, True
 
-    def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
-        "All ranks call it together. With the `shared` state of a loop that this one is a copy of, each does it alone."
+    def _run_for(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None) -> tuple[Run, type[Passes]]:
         catalog, layout = Catalog(settings.data), replace(settings.layout, world=ranks.world)
         make_team = partial(Team, settings.policies, catalog, layout, settings.n_epoch, settings.seed, shared=shared)
-        run = Run(make_team, ranks if shared is None else replace(ranks, gather=None))
-        run.ranks = ranks
+        return Run(make_team, ranks), Passes
+
+    def _make_run(self, settings: LoopSettings, ranks: Ranks, shared: SharedState | None = None) -> None:
+        "All ranks call it together. With the `shared` state of a loop that this one is a copy of, each does it alone."
+        run, passes = self._run_for(settings, ranks if shared is None else replace(ranks, gather=None), shared)
+        run.ranks, catalog = ranks, run.team.catalog
         if catalog.corrections is not None and not self._LOADS:
             raise ValueError(
                 f"`{catalog.corrections.name}` gives new labels, but a {type(self).__name__} only chooses the samples, "
@@ -108,7 +111,7 @@ class LoopSetUp:
         if ranks.are_apart:
             run.team.note_unmeasured("Ranks given by hand need `gather` to share their losses.", None)
         self._settings, self._run = settings, run
-        self._passes = Passes(run, _needs_updates(settings.policies), self._LOOK)
+        self._passes = passes(run, _needs_updates(settings.policies), self._LOOK)
         self._probe, self._guard = LossProbe(run), LengthGuard()
 
     @property

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fastai_dynsample.adapters.trainer.outputs import IGNORED
 from fastai_dynsample.adapters.trainer.prepared import has_labels, list_lengths
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.aligning import values_for
@@ -77,6 +78,11 @@ class TrainerCatalog(Catalog):
 
     def without_labels(self) -> Array:
         "Truncation may have left a sample only its prompt."
+        if not self._is_arrow and isinstance(self.dataset, list) and self.n and self._key == "labels":
+            rows = (item["labels"] for item in self.dataset)
+            return np.flatnonzero(
+                [isinstance(row, list) and all(at == IGNORED for at in reversed(row)) for row in rows]
+            )
         is_stored = self._is_arrow and self._key == "labels" and self.split is None
         if not is_stored or self.dataset.format["type"] == "custom" or np.ndim(self._first["labels"]) != 1:
             return super().without_labels()

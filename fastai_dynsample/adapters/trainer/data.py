@@ -85,7 +85,26 @@ def has_pairs(trainer: Any) -> bool:
     return is_a(trainer, "DPOTrainer", package="trl") or is_a(trainer.data_collator, *collators, package="trl")
 
 
-class TrainerData:
+def collation_of(trainer: Any, bs: int, joins: bool, room: int | None = None) -> Collation:
+    pads_to = (getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1) * (2 if has_pairs(trainer) else 1)
+    return Collation(joins, room, pads_to, min(1, bs / trainer.args.train_batch_size))
+
+
+class TrainerBatches:
+    feed: Any
+    layout: Layout
+    kind: type[Places]
+
+    def batches(
+        self, plan: Plan | None, rank: int, first: int, send: Callable[[Any], Any]
+    ) -> Generator[tuple[PlacedRows, Any], None, None]:
+        "Those of `plan`, from step `first` on. It is lazy, since the Trainer has yet to restore the generators."
+        for rows, batch in self.feed.batches(plan, rank, None, Bookmark.at(first)):
+            places = batch.pop(PLACES) if self.layout.collation.joins else None
+            yield PlacedRows(**vars(rows), places=places or self.kind(len(rows.idx))), send(batch)
+
+
+class TrainerData(TrainerBatches):
     "The `loader` of a `trainer`, and the `dataset` that it was made from. TRL may have prepared that."
 
     def __init__(self, trainer: Any, loader: Any, dataset: Any, world: int) -> None:
@@ -94,8 +113,7 @@ class TrainerData:
         self.prepared, self.kind = prepared, Pairs if has_pairs(trainer) else Places
         room, collator = prepared.room if prepared else None, trainer.data_collator
         joins = bool(room) or (len(dataset) > 0 and joins_samples(loader))
-        pads_to = (getattr(collator, "pad_to_multiple_of", None) or 1) * self.kind(1).rows
-        collation = Collation(joins, room, pads_to, min(1, batches.batch_size / trainer.args.train_batch_size))
+        collation = collation_of(trainer, batches.batch_size, joins, room)
         lengths = np.array(list(self.sampler.lengths)) if hasattr(self.sampler, "lengths") else None
         shuffle = not isinstance(self.sampler, tud.SequentialSampler)
         self.stock = Layout(batches.batch_size, shuffle, batches.drop_last, world, lengths, lengths is not None)
@@ -132,11 +150,3 @@ class TrainerData:
             self.sampler.set_epoch(number)
         plan = deal_like_accelerate(np.fromiter(self.sampler, np.int64), stock.bs, stock.drop_last, stock.world)
         return plan if self.prepared is None else self.prepared.in_samples(plan)
-
-    def batches(
-        self, plan: Plan, rank: int, first: int, send: Callable[[Any], Any]
-    ) -> Generator[tuple[PlacedRows, Any], None, None]:
-        "Those of `plan`, from step `first` on. It is lazy, since the Trainer has yet to restore the generators."
-        for rows, batch in self.feed.batches(plan, rank, None, Bookmark.at(first)):
-            places = batch.pop(PLACES) if self.layout.collation.joins else None
-            yield PlacedRows(**vars(rows), places=places or self.kind(len(rows.idx))), send(batch)

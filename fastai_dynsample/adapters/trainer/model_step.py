@@ -80,7 +80,7 @@ class ModelStep:
         self.labelling = Recipe(None)  # Gives the labels that the loss divides by
         self.has_tried_trained = self.knows_scale = self.knows_pulls = self.has_stepped = False
         self.given = None if loss.sample_losses is None else GivenRecipe(None, function=loss.sample_losses)
-        self.uses_losses = wish_for_losses(run.policies)
+        self.uses_losses = wish_for_losses(run.loss_users)
         self.no_losses = "Set `uses_losses = True` on the policy."
         self.weigher, self.trained = (
             Weigher(self.given, autocast, devices, run.shifter.is_needed),
@@ -93,8 +93,10 @@ class ModelStep:
     ) -> Tensor:
         "The loss that `compute` gives when it runs `model` on the `inputs`."
         run = self.run
-        assert run.epoch is not None and rows.step is not None
-        weights, plan = run.epoch.weights(rows, rows.among_real), run.epoch.draft.plan
+        assert rows.step is not None
+        round_ = run.enter(rows.step)
+        weights, plan = round_.weights(rows, rows.among_real), round_.draft.plan
+        self.scale.follow(round_.draft.catalog)
         if weights is None and (run.has_own_weights or run.shifter.is_needed):
             weights = np.ones(len(rows.idx), np.float32)  # So that what would fail later fails now
         batch = Batch(rows, dict(inputs), items, weights)
@@ -167,7 +169,7 @@ class ModelStep:
 
     def _find_pulls(self, batch: Batch, loss_func: Callable[..., Any], outputs: Any) -> None:
         "Let the shift allow for the class weights and smoothing of `loss_func(outputs, labels)`."
-        shift = self.run.upcoming().draft.logit_shift
+        shift = self.run.round.draft.logit_shift
         assert shift is not None
         logits = self.run.shifter.logits_of(outputs, logits_of)
 
@@ -195,7 +197,7 @@ class ModelStep:
 
     @property
     def _lacks_pulls(self) -> bool:
-        return not self.knows_pulls and self.run.epoch is not None and self.run.epoch.draft.logit_shift is not None
+        return not self.knows_pulls and self.run.epoch is not None and self.run.round.draft.logit_shift is not None
 
     def check(self) -> None:
         "Call it before an epoch is recorded. It waits for the device."
@@ -204,7 +206,6 @@ class ModelStep:
 
     def _on_output(self, batch: Batch, outputs: Any) -> Any:
         changed, shifter, loss_func = outputs, self.run.shifter, self.loss.function
-        assert self.run.epoch is not None
         if not torch.is_grad_enabled():  # As for a teacher, or the reference of DPO
             return outputs
         batch.through |= ways_through_ddp(outputs)
@@ -212,7 +213,7 @@ class ModelStep:
             changed = self.weigher.gated(batch, outputs)
             if self._lacks_pulls and loss_func is not None:
                 self._find_pulls(batch, partial(loss_func, num_items_in_batch=batch.items), outputs)
-            changed = shifter(changed, self.run.epoch.draft.logit_shift, logits_of)
+            changed = shifter(changed, self.run.round.draft.logit_shift, logits_of)
             changed = self.weigher.with_new_loss(batch, outputs, changed)
         if batch.outputs is not None:
             return changed
@@ -249,7 +250,7 @@ class ModelStep:
         run, watch, labels = self.run, self.trained, batch.inputs.get("labels")
         self.weigher.check(batch, loss, is_strict=run.has_own_weights or run.shifter.is_needed)
         if not run.has_recorded:
-            run.team.catalog.check_labels(batch.rows.idx, labels)
+            run.round.draft.catalog.check_labels(batch.rows.idx, labels)
         if run.shifter.is_needed and not self.knows_pulls and tells(loss):
             self._read_graph(batch, loss)
         recipe = None if self.uses_losses is False else self.given or watch.recipe or self._find_recipe(batch, loss)

@@ -19,6 +19,7 @@ from fastai_dynsample.audit.samples.datasets import files_of
 from fastai_dynsample.audit.samples.samples import is_training, under_split
 from fastai_dynsample.core.checks import Array, some
 from fastai_dynsample.data.catalog import Catalog
+from fastai_dynsample.engine.context import NEEDS_KEY
 
 # %% ../../../nbs/audit/samples/matching.ipynb #99a49dae
 def _under_each_folder(files: Sequence[Any]) -> Iterator[list[str]]:
@@ -30,7 +31,14 @@ def _under_each_folder(files: Sequence[Any]) -> Iterator[list[str]]:
 
 
 def _own_names(catalog: Catalog, key: list[Any]) -> Iterator[Any]:
-    reader = catalog.reader
+    reader, window = catalog.reader, catalog.window
+    if window is not None:
+        if window.keys is None:
+            raise ValueError(f"UseAudit finds each sample in the audit by its key. {NEEDS_KEY}")
+        if window.names[0] is not None:
+            yield objects(key for _, key in window.keys)
+        yield objects(window.keys)
+        return
     if key:
         if not set(key) <= set(reader.column_names):
             raise ValueError(
@@ -64,7 +72,7 @@ def rows_in(keys: pd.Index, key: list[Any], splits: Sequence[Any], catalog: Cata
         best, tried = found if np.sum(found >= 0) > np.sum(best >= 0) else best, tried or list(names[:2])
         if best.min() >= 0:
             break
-    if best.max() < 0:
+    if best.max() < 0 and (catalog.window is None or catalog.window.is_first):
         raise ValueError(
             f"The audit has none of the training samples. Its keys are such as {some(keys[:2].tolist())}, and the "
             f"samples are such as {some(tried)}. Audit the data that you train on, as with `audit_data(dls)`."

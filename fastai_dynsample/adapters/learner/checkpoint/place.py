@@ -20,6 +20,7 @@ from fastai_dynsample.adapters.learner.checkpoint.contents import Contents
 from fastai_dynsample.adapters.learner.checkpoint.experiment import batch_size_of
 from fastai_dynsample.adapters.learner.checkpoint.learner_state import random_state, set_random_state
 from fastai_dynsample.adapters.learner.loaders import TrainingData, is_shared_by_fastai, own_loaders
+from fastai_dynsample.adapters.learner.stream_data import stream_in
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.identity import Identity
 from fastai_dynsample.data.introspect import is_a
@@ -56,6 +57,10 @@ class Place:
         "`data` is None if its batches cannot be told by index. Call it when `learn.dl` is the stock loader."
         learn = self.learn
         self.loaders, self.data = own_loaders(learn), None if self.adapter is None else self.adapter.data
+        if self.data is None and stream_in(self.loaders[0]) is not None:
+            raise ValueError(
+                "Checkpoint needs a policy to find its place in a Stream. Pass `SamplePolicy()` beside it."
+            )
         if self.data is None and is_shared_by_fastai(learn, self.ranks):
             with suppress(TypeError, ValueError):
                 found = TrainingData(self.loaders, traced=False)
