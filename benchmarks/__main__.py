@@ -26,6 +26,7 @@ from . import (
     review,
     saving,
     scale,
+    streams,
     trainer_overhead,
     trainers,
 )
@@ -50,6 +51,7 @@ SUITES: dict[str, Suite] = {
     "trainer_overhead": trainer_overhead.runs,
     "saving": saving.runs,
     "scale": scale.runs,
+    "streams": streams.runs,
     "release": release.runs,
 }
 

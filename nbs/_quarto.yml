@@ -26,6 +26,7 @@ project:
     - /audit/plots.ipynb
     - /audit/show.ipynb
     - /core/stats.ipynb
+    - /streams/stream.ipynb
     - /judging/judge.ipynb
     - /judging/swaps.ipynb
     - /judging/trust.ipynb

@@ -16,6 +16,7 @@ website:
           - howto/imbalance.ipynb
           - howto/sites.ipynb
           - howto/sources.ipynb
+          - howto/streams.ipynb
           - howto/worst_group.ipynb
           - howto/sample_by_loss.ipynb
           - howto/drop_samples.ipynb
@@ -32,6 +33,7 @@ website:
         contents:
           - reference.ipynb
           - values.ipynb
+          - streams/stream.ipynb
           - section: The audit
             contents:
               - audit/data.ipynb

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data import _utils
 
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.data.values import read_from
@@ -125,9 +125,9 @@ class Part:
 
 @contextmanager
 def as_worker(part: Part | None) -> Iterator[None]:
-    before = torch_worker._worker_info
-    vars(torch_worker)["_worker_info"] = part
+    before = _utils.worker._worker_info
+    vars(_utils.worker)["_worker_info"] = part
     try:
         yield
     finally:
-        torch_worker._worker_info = before
+        _utils.worker._worker_info = before

@@ -1,4 +1,6 @@
-"""The how-to for a language model, run as printed. A folder with the model's name holds a tiny one."""
+"""The how-tos for a language model, run as printed. A folder with the model's name holds a tiny one."""
+
+from pathlib import Path
 
 import pandas as pd
 from instructions import SWAPPED, exchanges, learned_model, tokenizer, word_counts
@@ -29,3 +31,18 @@ def test_it_cleans_mixes_and_tunes(monkeypatch, tmp_path):
     assert abs(seen["rare"] - seen["usual"]) <= 1
     assert {"samples", "loss/rare", "loss/usual"} <= set(trainer.state.log_history[0])
     assert AutoPeftModelForCausalLM.from_pretrained("tuned").peft_config
+
+
+def test_it_streams_files_and_logs_each_source(monkeypatch, tmp_path):
+    for part in learned_model(), tokenizer():
+        part.save_pretrained("distilbert/distilgpt2")
+    for name, times in ("chat", 1), ("maths", 2):
+        Path(name).mkdir()
+        rows = pd.DataFrame({"text": [" ".join(exchange * times) for exchange in exchanges()]})
+        rows.to_json(f"{name}/part.jsonl", orient="records", lines=True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    (script,) = listings("howto/streams")
+    exec(script.replace("max_steps=1000,", "max_steps=10, use_cpu=True, bf16=False,"), scope := {})
+    log = scope["trainer"].state.log_history[0]
+    assert log["samples"] == 80 and {"loss/chat", "loss/maths", "restarts/chat"} <= set(log)
