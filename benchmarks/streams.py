@@ -109,7 +109,7 @@ def work_on_batch(work: Any, collate: Any, rows: list[dict[str, Any]]) -> Any:
 
 
 def loaders(sources: dict[str, Any], work: Any, collate: Any, workers: int) -> dict[str, Callable[[], Iterable[Any]]]:
-    """The nodes have no shuffle buffer, so they do less. Their workers take whole batches, which is their fastest way."""
+    """The nodes have no shuffle buffer, so they do less. Their workers take whole batches, which costs them least."""
     import datasets
     from torchdata import nodes
 
