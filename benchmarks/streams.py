@@ -3,6 +3,7 @@
 import ctypes
 import io
 import json
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -108,32 +109,37 @@ def work_on_batch(work: Any, collate: Any, rows: list[dict[str, Any]]) -> Any:
     return collate(rows if work is None else list(map(work, rows)))
 
 
-def loaders(sources: dict[str, Any], work: Any, collate: Any, workers: int) -> dict[str, Callable[[], Iterable[Any]]]:
-    """The nodes have no shuffle buffer, so they do less. Their workers take whole batches, which costs them least."""
+def shuffled(samples: Iterable[Any]) -> Iterator[Any]:
+    """The usual shuffle buffer, which torchdata's nodes lack."""
+    rest, rng = iter(samples), random.Random(0)
+    buffer = list(islice(rest, WINDOW))
+    for sample in rest:
+        yield buffer[at := int(rng.random() * WINDOW)]
+        buffer[at] = sample
+
+
+def loaders(sources: dict[str, Any], make_batch: Any, workers: int) -> dict[str, Callable[[], Iterable[Any]]]:
+    """All do the work on the samples with the same function of a batch."""
     import datasets
     from torchdata import nodes
 
-    mapped = {
-        name: source if work is None else source.map(work, remove_columns=list(next(iter(source))))
-        for name, source in sources.items()
-    }
-
     def interleaved() -> Any:
-        mix = datasets.interleave_datasets(list(mapped.values()), list(SHARES.values()), 0, None, None, "all_exhausted")
-        return tud.DataLoader(mix.shuffle(0, buffer_size=WINDOW), BS, collate_fn=collate, num_workers=workers)
+        mix = datasets.interleave_datasets([*sources.values()], [*SHARES.values()], 0, None, None, "all_exhausted")
+        return tud.DataLoader(mix.shuffle(0, buffer_size=WINDOW), BS, collate_fn=make_batch, num_workers=workers)
 
-    def of_nodes(method: str) -> Any:
+    def of_nodes(method: str, shuffles: bool) -> Any:
         parts = {name: nodes.IterableWrapper(source) for name, source in sources.items()}
-        batches = nodes.Batcher(nodes.MultiNodeWeightedSampler(parts, SHARES, seed=0), BS)
-        return nodes.Loader(
-            nodes.ParallelMapper(batches, partial(work_on_batch, work, collate), workers, method=method)
-        )
+        mix = nodes.MultiNodeWeightedSampler(parts, SHARES, seed=0)
+        batches = nodes.Batcher(nodes.IterableWrapper(shuffled(nodes.Loader(mix))) if shuffles else mix, BS)
+        return nodes.Loader(nodes.ParallelMapper(batches, make_batch, workers, method=method))
 
     def ours() -> Any:
-        return PlanLoader(Stream(mapped, shares=SHARES, window=WINDOW), BS, collate_fn=collate, num_workers=workers)
+        return PlanLoader(Stream(sources, shares=SHARES, window=WINDOW), BS, collate_fn=make_batch, num_workers=workers)
 
-    methods = ("process", "thread") if workers else ("thread",)
-    return {"ours": ours, "interleave": interleaved} | {method: partial(of_nodes, method) for method in methods}
+    makers = {"ours": ours, "interleave": interleaved}
+    for method in ("process", "thread") if workers else ("thread",):
+        makers |= {f"{name} {method}": partial(of_nodes, method, name == "nodes") for name in ("nodes", "unshuffled")}
+    return makers
 
 
 def speed(data: str, workers: int) -> Result:
@@ -141,16 +147,16 @@ def speed(data: str, workers: int) -> Result:
     make_rows, kind, work, collate, size = DATA[data]
     with tempfile.TemporaryDirectory() as folder:
         sources = {name: streamed(make_rows(name), Path(folder, name), kind, size) for name in SHARES}
-        makers = loaders(sources, work, collate, workers)
+        makers = loaders(sources, partial(work_on_batch, work, collate), workers)
         rates: dict[str, list[float]] = {name: [] for name in makers}
         for name in [*makers] * REPEATS:
             start, batches = time.perf_counter(), iter(makers[name]())
             assert sum(1 for _ in islice(batches, size // BS)) == size // BS
             rates[name].append(size / (time.perf_counter() - start))
             del batches
-    ours, interleave, *of_nodes = (float(np.median(each)) for each in rates.values())
-    peers = {"interleave": interleave, "nodes": max(of_nodes)}
-    return {"ours": ours, **peers, **{f"over_{name}": ours / rate for name, rate in peers.items()}}
+    medians = pd.DataFrame(rates).median()
+    best = medians.groupby(medians.index.str.split().str[0]).max()  # The nodes' faster kind of worker
+    return dict(best) | {f"over_{name}": best["ours"] / rate for name, rate in best.drop("ours").items()}
 
 
 class Numbers(tud.IterableDataset[Any]):
@@ -231,6 +237,10 @@ def resume(source: str, early: int = 105_000, late: int = 10_005_000) -> Result:
     return {"early": first, "late": second, "ratio": second / first}
 
 
+def lengths_of(rows: list[dict[str, Any]]) -> torch.Tensor:
+    return torch.tensor([len(row["input_ids"]) for row in rows])
+
+
 def padding(method: str) -> Result:
     """The tokens of the padded batches over the real ones, for an epoch of 8,000 samples."""
     policies = {"mixed": [], "BatchByLength": [BatchByLength(lambda row: len(row["input_ids"]))]}
@@ -243,10 +253,10 @@ def padding(method: str) -> Result:
         result: Result = {}
         for window in 1000, WINDOW:
             stream = Stream(sources, shares={name: len(own) for name, own in rows.items()}, length=8000, window=window)
-            loader = PlanLoader(stream, BS, policies[method], seed=0, collate_fn=lambda rows: {"rows": rows})
-            batches = [(loader.weights(idx) > 0, [len(row["input_ids"]) for row in own["rows"]]) for idx, own in loader]
-            real = sum(int(torch.tensor(lengths)[is_real].sum()) for is_real, lengths in batches)
-            result[f"window_{window}"] = sum(len(lengths) * max(lengths) for _, lengths in batches) / real
+            loader = PlanLoader(stream, BS, policies[method], seed=0, collate_fn=lengths_of)
+            batches = [(loader.weights(idx) > 0, lengths) for idx, lengths in loader]
+            real = sum(int(lengths[is_real].sum()) for is_real, lengths in batches)
+            result[f"window_{window}"] = sum(len(lengths) * int(lengths.max()) for _, lengths in batches) / real
     return result
 
 

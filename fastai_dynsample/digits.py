@@ -26,7 +26,7 @@ from fastai_dynsample.core.checks import Array
 
 # %% ../nbs/digits.ipynb #dcc553d0
 def _print_row(cells: Sequence[Any]) -> None:
-    print("".join(f"{cell:>12.4f}" if isinstance(cell, float) else f"{cell!s:>12}" for cell in cells))
+    print("".join(f"{cell:>12.4f}" if isinstance(cell, float) else f" {cell!s:>11}" for cell in cells))
 
 
 class _Header(Callback):

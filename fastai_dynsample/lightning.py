@@ -213,9 +213,12 @@ class Sampling(Callback):
         run = self._passes.run
         if isinstance(run, StreamRun):
             self._has_no_batches = True
-            self._val_check_batch, run.trained_lag = trainer.val_check_batch, trainer.accumulate_grad_batches
-            if trainer.max_steps > 0 and not (run.team.n_epoch and run.stream.length):
-                run.reading = replace(run.reading, n_steps=trainer.max_steps * trainer.accumulate_grad_batches)
+            by_steps, group = (
+                trainer.max_steps > 0 and not (run.team.n_epoch and run.stream.length),
+                trainer.accumulate_grad_batches,
+            )
+            run.reading = replace(run.reading, n_steps=trainer.max_steps * group if by_steps else None, group=group)
+            self._val_check_batch = trainer.val_check_batch
         saved, self._saved = self._saved, {}
         if saved:
             self._loader.load_state_dict(saved["sampling"])

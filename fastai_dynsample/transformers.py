@@ -258,6 +258,11 @@ class SamplingTrainer(Trainer):
         self._is_made = False
         super().__init__(*args, **kwargs)
         self._is_made = True
+        if any(
+            isinstance(each, Stream)
+            for each in (self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset])
+        ):
+            raise TypeError("A Stream is for training, and may give other samples each time. Evaluate on its source.")
         if self._stream is not None:
             self.train_dataset = self._stream
         if getattr(self.args, "precompute_ref_log_probs", False):  # That has added two columns

@@ -7,8 +7,9 @@ __all__ = []
 
 # %% ../../nbs/loading/feed.ipynb #1f759675
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -69,12 +70,14 @@ class Feed:
             yield rows, self._ready(rows, batch, None if stats is None else (rows.idx, stats))
         bookmark.arrive()
 
-    def here(self, plan: Plan, rank: int, first: int) -> Iterator[tuple[Rows, Any]]:
-        "`plan` from step `first` on, made in this process, and without a draw from the global generators."
+    def one_by_one(
+        self, plan: Plan, rank: int, run: Callable[[Callable[[int], Any]], Iterable[Any]]
+    ) -> Iterator[tuple[Rows, Any]]:
+        "Batches of `plan`. `run` is given the function that makes one step's, and calls it wherever it likes."
         feed = self.torch_feed or FastaiFeed(self.dl, plan, rank)
         if not self.probed:
             feed.check(np.arange(len(self.dl.dataset)))
-        for rows, batch in filter(None, (feed.planned_batch(plan, step, rank) for step in range(first, plan.steps))):
+        for rows, batch in filter(None, run(partial(feed.planned_batch, plan, rank=rank))):
             yield rows, self._ready(rows, batch, None)
 
     def _ready(self, rows: Rows, batch: Any, context: tuple[Array, SampleStats] | None) -> Any:

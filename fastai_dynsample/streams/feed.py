@@ -7,7 +7,9 @@ __all__ = []
 
 # %% ../../nbs/streams/feed.ipynb #9cfb4843
 import copy
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastai.data.load import DataLoader
@@ -16,10 +18,15 @@ from torch.utils import data as tud
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.core.plan import Rows
 from fastai_dynsample.core.stats import SampleStats
+from fastai_dynsample.data.introspect import author
 from fastai_dynsample.loading.bookmark import Bookmark
+from fastai_dynsample.loading.collate import is_noop
 from fastai_dynsample.loading.feed import Feed
 from fastai_dynsample.streams.rounds import StreamRound
 from fastai_dynsample.streams.run import StreamRun
+from fastai_dynsample.streams.stream import sources_of
+from fastai_dynsample.streams.workers import Served, loader_for
+from fastai_dynsample.tensors.generators import seed_generators
 
 # %% ../../nbs/streams/feed.ipynb #f080354f
 class _Items(tud.Dataset[Any]):
@@ -46,6 +53,26 @@ def over(items: list[Any], dl: Any) -> Any:
     return twin
 
 # %% ../../nbs/streams/feed.ipynb #5fc7f724
+_FEWEST_STEPS = 16  # For a shorter round, starting workers would cost more than it saves
+
+
+def _has_own_work(dl: Any) -> bool:
+    if isinstance(dl, DataLoader):
+        return not (is_noop(dl, "after_item") and is_noop(dl, "before_batch") and author(dl, "create_batch"))
+    return dl.collate_fn is not tud.default_collate
+
+
+class _Steps(Served):
+    def __init__(self, source: Any, make: Callable[[int], Any], seed: tuple[int, ...] | None) -> None:
+        super().__init__(source)
+        self._make, self._seed = make, seed
+
+    def __getitem__(self, step: int) -> Any:
+        if self._seed is not None:
+            seed_generators(*self._seed, step)
+        return self._make(step)
+
+
 class StreamFeed:
     "In place of a `Feed`, for the `run` of a stream. `dl` says how batches are made."
 
@@ -66,6 +93,16 @@ class StreamFeed:
         )
         return feed
 
+    def _made(self, round_: StreamRound, first: int, make: Callable[[int], Any]) -> Iterable[Any]:
+        settings, steps, seed = self.run.reading.workers, range(first, round_.plan.steps), None
+        if settings.num_workers and round_.plan.steps >= _FEWEST_STEPS and _has_own_work(self.dl):
+            seed = self.run.shared.entropy, round_.after.first_lap, round_.after.rounds, round_.rank
+        elif settings.pin_memory:
+            settings = replace(settings, num_workers=0)
+        else:
+            return map(make, steps)
+        return loader_for(_Steps(sources_of(self.run.stream)[0].given, make, seed), steps, settings)
+
     def batches(
         self, plan: Any, rank: int, stats: SampleStats | None, bookmark: Bookmark
     ) -> Generator[tuple[Rows, Any], None, None]:
@@ -76,7 +113,7 @@ class StreamFeed:
         while (round_ := self.run.round_at(step)) is not None:
             first, feed = round_.before.first, self._feed_of(round_)
             bookmark.arrive()
-            for rows, batch in feed.here(round_.plan, rank, step - first):
+            for rows, batch in feed.one_by_one(round_.plan, rank, partial(self._made, round_, step - first)):
                 assert rows.step is not None
                 rows.step += first
                 self.probed, bookmark.batches, bookmark.step = True, bookmark.batches + 1, rows.step + 1

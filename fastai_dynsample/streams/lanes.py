@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/streams/lanes.ipynb #665cef27
 import copy
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,11 +14,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastai_dynsample.streams.items import bytes_in
 from fastai_dynsample.streams.source import Part, Source, as_worker, has_state
-from fastai_dynsample.tensors.generators import borrowed_rng, generator_states, set_generator_states
+from fastai_dynsample.tensors.generators import borrowed_rng, generator_states, seed_generators, set_generator_states
 
 # %% ../../nbs/streams/lanes.ipynb #a1df8c8b
 @dataclass(frozen=True)
@@ -56,13 +54,6 @@ class Chunk:
     digests: list[int] = field(default_factory=list)  # Of all, if the route asks for them
 
 # %% ../../nbs/streams/lanes.ipynb #d84444f5
-def _seed_all(*words: int) -> None:
-    seed = int(np.random.SeedSequence(words).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
 _FIRST_CHUNK = 4  # Chunks double from this size, so that large samples are noticed before many are read
 
 
@@ -111,7 +102,7 @@ class Lane:
                 self.number, route.lanes, route.seed + mark.lap * route.lanes + self.number, self.source.given
             )
         with self._inside():
-            _seed_all(route.seed, mark.lap)
+            seed_generators(route.seed, mark.lap)
             self._iterable = self.source.opened(mark.lap, mark.state)
             self._items = iter(self._iterable)
             if mark.state is not None:
@@ -123,7 +114,9 @@ class Lane:
 
     def _reseeding(self, items: Iterator[Any]) -> Iterator[Any]:
         for first in islice(items, 1):
-            _seed_all(self.route.seed, self.lap, self.number, 1 + (self.route.rank if self.route.stride == 1 else 0))
+            seed_generators(
+                self.route.seed, self.lap, self.number, 1 + (self.route.rank if self.route.stride == 1 else 0)
+            )
             yield first
         yield from items
 

@@ -115,6 +115,7 @@ class Reading:
     workers: WorkerSettings = WorkerSettings()
     catalog_of: Callable[[list[Any]], Catalog] = Catalog
     n_steps: int | None = None  # Of the fit, if it is counted in those
+    group: int = 1  # The steps of an update. An epoch's last update may have fewer, and counts in full
 
 
 class Rounds:
@@ -171,7 +172,7 @@ class Rounds:
         "The epoch has taken `steps`. Samples that it has read and left `untrained` start the next."
         self.held, count = untrained.distinct(), self.count
         carried = sum(self.ranks.share(lambda: len(self.held)))
-        steps += count.steps - count.first
+        steps += -steps % self.reading.group + count.steps - count.first
         self.count = replace(count, steps=steps, first=0, read=carried, carried=carried, is_first=True, is_last=False)
         self.mixer.has_run_out[:] = False
 
@@ -217,7 +218,7 @@ class Rounds:
         team, draft = planned[0] if planned else (None, None)
         own = Plan.from_batches("", [], 0) if draft is None or draft.plan is None else draft.plan
         if count.is_last and layout.drop_last and count.first and team is not None and team.fills_batches:
-            own = own.take(np.flatnonzero(own.widths >= layout.bs))
+            own = own if own.counts.sum() >= layout.bs else own.take(np.arange(0))  # The planner never leaves none
         deal = dealt(own, samples.facts[AGE], team, 0 if count.is_last else self.stream.window // 2, layout, ranks)
         self.held = samples[deal.carried]
         self.held.facts[AGE] += 1

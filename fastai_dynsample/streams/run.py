@@ -64,7 +64,6 @@ class StreamRun(Run):
         self.reading, self.stream = reading, stream
         super().__init__(partial(KeyTeam, policies, stream, layout, n_epoch, seed, loss, shared), ranks)
         self.always_plan = False
-        self.trained_lag = 0  # A trainer may save the fit as it was so many steps ago
         self._rounds: Rounds | None = None  # Made when a batch is needed
         self._live: list[StreamRound] = []
         self._is_reading = False  # It stays so after an error
@@ -221,7 +220,7 @@ class StreamRun(Run):
 
     def _fold(self, rounds: Rounds) -> None:
         "Record the rounds that have trained. The latest keeps its place, until there is a later one."
-        done = self.step - self.trained_lag
+        done = self.step - self.step % self.reading.group  # A trainer saves the fit as it was at its last update
         while len(self._live) > 1 and self._live[0].after.first <= done:
             columns, tally = self._record_of(self._live.pop(0), sys.maxsize)
             self._folded += [columns] if columns else []

@@ -6,51 +6,79 @@
 __all__ = []
 
 # %% ../../nbs/streams/sharding.ipynb #3cd56fbb
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fastai_dynsample.core.checks import Array
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.engine.ranks import Ranks
+from fastai_dynsample.streams.items import digest_of
 from fastai_dynsample.streams.lanes import Lane, Mark, Route
 from fastai_dynsample.streams.source import Source
 
 # %% ../../nbs/streams/sharding.ipynb #24c6177b
 _CHUNKS_TRIED = 3  # They hold 28 samples
+_FEWEST_THAT_TELL = 12
 
 
-def _first_digests(source: Source, route: Route, number: int = 0) -> tuple[list[int], bool]:
-    "Of a lane's first samples, and whether the source asked how many workers there are."
-    lane, found = Lane(source, replace(route, rank=0, digests_all=True), number, Mark()), []
+def _first_samples(source: Source, route: Route, number: int = 0) -> tuple[list[Any], bool]:
+    "Those of a lane, and whether the source asked how many workers there are."
+    lane, found = Lane(source, replace(route, rank=0), number, Mark()), []
     for _ in range(_CHUNKS_TRIED):
         chunk = lane.read()
-        found += chunk.digests
+        found += chunk.items
         if chunk.ends_lap:
             break
     return found, lane.part is not None and lane.part.was_counted
+
+
+def _digests(source: Source, items: list[Any]) -> list[int]:
+    with source.blamed():
+        return list(map(source.digest, items))
+
+
+def _telling_columns(items: list[Any]) -> set[tuple[int, ...]]:
+    "The digests of each part of `items`, such as their labels, that has no short period. They outlast augmentation."
+    rows = [item.values() if isinstance(item, Mapping) else item for item in items if isinstance(item, Mapping | tuple)]
+    columns = {tuple(map(digest_of, column)) for column in zip(*rows)} if len(rows) >= _FEWEST_THAT_TELL else set()
+    return {own for own in columns if not any(own[step:] == own[:-step] for step in range(1, len(own) // 2 + 1))}
 
 
 def _splits_among_workers(source: Source, route: Route) -> bool:
     if source.is_hugging_faces:
         return bool(source.given.n_shards > 1)
     with suppress(RuntimeError):  # WebDataset refuses a worker that gets no shard
-        first, was_counted = _first_digests(source, route)
-        return was_counted and set(first).isdisjoint(_first_digests(source, route, route.lanes - 1)[0])
+        first, was_counted = _first_samples(source, route)
+        last = _first_samples(source, route, route.lanes - 1)[0] if was_counted else first
+        are_apart = set(_digests(source, first)).isdisjoint(_digests(source, last))
+        return was_counted and are_apart and _telling_columns(first).isdisjoint(_telling_columns(last))
     return False
 
 
 def _splits_among_ranks(source: Source, route: Route, ranks: Ranks) -> bool:
-    everyones = ranks.share(lambda: _first_digests(source, route)[0])
-    if all(digests == everyones[0] and all(digests) for digests in everyones):
+    stages = source.given.pipeline if is_a(source.given, "DataPipeline", package="webdataset") else ()
+    if all(ranks.share(lambda: any(getattr(stage, "__name__", "") == "split_by_node" for stage in stages))):
+        return True
+
+    def look() -> tuple[list[int], set[tuple[int, ...]]]:
+        items = _first_samples(source, route)[0]
+        return _digests(source, items), _telling_columns(items)
+
+    digests, columns = zip(*ranks.share(look))
+    if all(own == digests[0] and all(own) for own in digests):
         return False
-    can_compare = source.key is not None or is_a(source.given, "WebDataset", package="webdataset")
-    mine = everyones[ranks.rank]
-    if not (can_compare or all(ranks.share(lambda: all(mine) and _first_digests(source, route)[0] == mine))):
+    mine = digests[ranks.rank]
+    if source.key is None and (
+        set.intersection(*columns) or not all(ranks.share(lambda: all(mine) and look()[0] == mine))
+    ):
         raise ValueError(
-            f"{source.title} gives other samples each time that it is opened, so the ranks cannot tell whether each "
-            "has its own. If so, pass `split=True` to Stream. If not, seed its shuffle and its augmentations."
+            f"{source.title} is random, or gives the ranks samples that are partly alike. So they cannot tell whether "
+            "each has its own. If so, pass `split=True` to Stream. If not, seed any shuffle alike on all ranks, and "
+            "give Stream a `key` or `split=False`."
         )
     return True
 

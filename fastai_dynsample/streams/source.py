@@ -14,12 +14,14 @@ from itertools import count
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from torch import nn
 from torch.utils.data import _utils
 
 from fastai_dynsample.data.introspect import is_a
 from fastai_dynsample.data.values import read_from
-from fastai_dynsample.streams.items import digest_of
+from fastai_dynsample.streams.items import bytes_in, digest_of
 
 # %% ../../nbs/streams/source.ipynb #4ad5df42
 _KEPT = 1024
@@ -50,6 +52,35 @@ class _Once:
             yield item
 
 # %% ../../nbs/streams/source.ipynb #e4e68f86
+_MOST_STATE = 1 << 16  # In bytes. A larger attribute is data
+
+
+def _at_epoch(pipeline: Any, lap: int) -> Any:
+    "WebDataset's `detshuffle` counts how often it has run, and a stream opens a source more often than it has laps."
+    twin = copy.copy(pipeline)
+    twin.pipeline = list(map(copy.copy, pipeline.pipeline))
+    for stage in twin.pipeline:
+        if is_a(stage, "detshuffle", package="webdataset"):
+            stage.epoch += lap
+    return twin
+
+
+def _with_own_state(source: Any) -> Any:
+    "A copy that shares its data, and not what keeps its place."
+    twin, state = copy.copy(source), source.state_dict() if has_state(source) else {}
+    saved = {digest_of(part) for part in (state, *(state.values() if isinstance(state, Mapping) else ()))}
+    for name, value in getattr(source, "__dict__", {}).items():
+        is_small = isinstance(value, list | dict | np.ndarray) and bytes_in(value) < _MOST_STATE
+        is_dict = is_small and isinstance(value, dict) and digest_of(value)  # Its state may be some of the entries
+        if (
+            (has_state(value) and not isinstance(value, nn.Module))
+            or is_dict
+            or (is_small and digest_of(value) in saved)
+        ):
+            vars(twin)[name] = copy.deepcopy(value)
+    return twin
+
+
 class Source:
     "`name` is None for a stream's only source. `key` tells its samples apart, if it is given."
 
@@ -81,8 +112,10 @@ class Source:
         made = self.given() if self.is_function else self.given
         if self.is_hugging_faces:
             made = copy.deepcopy(made)  # A shallow copy would share its epoch
+        elif is_a(made, "DataPipeline", package="webdataset"):
+            made = _at_epoch(made, lap)
         elif not self.is_function and (has_state(made) or hasattr(type(made), "set_epoch")):
-            made = copy.copy(made)
+            made = _with_own_state(made)
         if self._first_state is not None:
             made.load_state_dict(copy.deepcopy(self._first_state))
         if hasattr(type(made), "set_epoch"):
@@ -93,6 +126,8 @@ class Source:
 
     def digest(self, item: Any) -> int:
         "Of the key if there is one, since that stays the same under augmentation."
+        if self.key is None and isinstance(item, dict) and "__key__" in item:  # From WebDataset
+            return digest_of((item["__key__"], os.path.basename(str(item.get("__url__")))))
         return digest_of(item if self.key is None else read_from(item, "key", self.key))
 
     @contextmanager

@@ -7,6 +7,7 @@ __all__ = ['Stream']
 
 # %% ../../nbs/streams/stream.ipynb #603d6413
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from fastai_dynsample.core.checks import Array, number, some, whole
 from fastai_dynsample.core.versions import from_pickle, to_pickle
 from fastai_dynsample.engine.binding import digest
 from fastai_dynsample.engine.ranks import Ranks
-from fastai_dynsample.streams.lanes import Route
+from fastai_dynsample.streams.lanes import Lane, Mark, Route
 from fastai_dynsample.streams.mixing import Mixer, memory_limit, mixed
 from fastai_dynsample.streams.source import Source
 from fastai_dynsample.streams.taps import Tap
@@ -88,12 +89,26 @@ class Stream(tud.IterableDataset[Any]):
         vars(self).update(from_pickle("Stream", state))
         self._open()
 
+    @property
+    def it(self) -> Iterator[Any]:
+        "fastai's `TfmdDL` takes a first sample from here, to learn its types."
+        with suppress(RuntimeError):
+            for item in first_items(self):
+                return iter([item])
+        raise AttributeError("it")
+
+    def new_empty(self) -> list[Any]:
+        "For `Learner.export`."
+        return []
+
     def __iter__(self) -> Iterator[Any]:
-        "One epoch with no policy, in this process. One that is left early does not count."
+        "One epoch with no policy, in this process. One that is left early, or has no gradients, does not count."
         if tud.get_worker_info() is not None:
             raise RuntimeError(f"Each of this loader's workers would read the whole Stream. {_NEEDS_A_POLICY}")
         seed = digest(torch.get_rng_state().numpy().tobytes())
-        (mixer, epoch), self._next = self._next or (None, 0), None
+        trains, mixer, epoch = torch.is_grad_enabled(), None, 0
+        if trains and self._next is not None:
+            (mixer, epoch), self._next = self._next, None
         if mixer is None:
             taps = [Tap(at, source, plain_route(self, seed, at), 0) for at, source in enumerate(self._sources)]
             mixer = Mixer(taps, Ranks(), self.tokens, WorkerSettings(), self.window, memory_limit())
@@ -110,13 +125,18 @@ class Stream(tud.IterableDataset[Any]):
             done, items = done + count, mixed(samples, self.tokens, rng).items
             has_ended |= done == self.length
             yield from items[:-1]
-            if has_ended:  # fastai does not ask past the last sample
+            if has_ended and trains:  # fastai does not ask past the last sample
                 self._next = mixer, epoch + 1
             yield from items[-1:]
 
 # %% ../../nbs/streams/stream.ipynb #0a6e2ab1
 def sources_of(stream: Stream) -> list[Source]:
     return stream._sources
+
+
+def first_items(stream: Stream) -> list[Any]:
+    "A few of its first source, for a look."
+    return Lane(sources_of(stream)[0], plain_route(stream, 0, 0), 0, Mark()).read().items
 
 
 def shares_at(stream: Stream, progress: float) -> Array:

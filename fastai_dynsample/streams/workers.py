@@ -10,7 +10,7 @@ import pickle
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -30,25 +30,41 @@ class WorkerSettings:
     worker_init_fn: Callable[[int], None] | None = None
     multiprocessing_context: Any = None
     timeout: float = 0
+    pin_memory: bool = False
 
     @classmethod
     def of(cls, dl: Any) -> "WorkerSettings":
         if hasattr(type(dl), "do_item"):
-            return cls(dl.fake_l.num_workers, timeout=dl.timeout)
-        return cls(dl.num_workers, dl.worker_init_fn, dl.multiprocessing_context, dl.timeout)
+            return cls(dl.fake_l.num_workers, timeout=dl.timeout, pin_memory=dl.pin_memory)
+        return cls(dl.num_workers, dl.worker_init_fn, dl.multiprocessing_context, dl.timeout, dl.pin_memory)
 
 
-class _Server(tud.Dataset[Any]):
-    "A worker's side. An error goes back as text, since it matters only if its chunk is ever needed."
+class Served(tud.Dataset[Any]):
+    "What a worker is given. A `worker_init_fn` may take it for the `source`."
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self._lanes = lanes
+    def __init__(self, source: Any) -> None:
+        self._source = source
 
     def __getattr__(self, name: str) -> Any:
-        "A `worker_init_fn` may take this for the source."
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._lanes[0].source.given, name)
+        return getattr(self._source, name)
+
+
+def loader_for(served: Served, requests: Iterable[int], settings: WorkerSettings, **options: Any) -> Iterable[Any]:
+    "It gives the answer to each request as it is, and leaves the global generators alone."
+    options |= vars(settings)
+    if not settings.num_workers:
+        options |= {"timeout": 0, "multiprocessing_context": None}
+    return tud.DataLoader(served, None, sampler=requests, collate_fn=_as_is, generator=torch.Generator(), **options)
+
+
+class _Server(Served):
+    "An error goes back as text, since it matters only if its chunk is ever needed."
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        super().__init__(lanes[0].source.given)
+        self._lanes = lanes
 
     def __getitem__(self, place: int) -> tuple[int, bytes | str]:
         if place < 0:
@@ -93,14 +109,9 @@ class Workers:
         self._demand, self._used = _Demand(len(self._lanes), workers), [0] * len(self._lanes)
         self._arrived: list[deque[bytes | str]] = [deque() for _ in self._lanes]
         if workers:
-            loader = tud.DataLoader(
-                _Server(self._lanes),
-                batch_size=None,
-                sampler=self._demand,
-                collate_fn=_as_is,
-                generator=torch.Generator(),
-                prefetch_factor=2 + chunks_a_window // workers,
-                **vars(replace(settings, num_workers=workers)),
+            settings = replace(settings, num_workers=workers, pin_memory=False)
+            loader = loader_for(
+                _Server(self._lanes), self._demand, settings, prefetch_factor=2 + chunks_a_window // workers
             )
             self._answers = iter(loader)
             # Collected together with its queues, the iterator would wait five seconds for each worker

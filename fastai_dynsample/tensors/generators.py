@@ -35,6 +35,14 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
             module.set_rng_state(state, device)
 
 
+def seed_generators(*words: int) -> None:
+    "Those of the host."
+    seed = int(np.random.SeedSequence(words).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 @contextmanager
 def borrowed_rng(device: torch.device | None = None) -> Iterator[None]:
     "Put the global generators back afterwards, and that of `device`, so that looking does not change the training run."

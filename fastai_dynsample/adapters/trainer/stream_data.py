@@ -21,10 +21,9 @@ from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.measure.loss_facts import LossFacts
 from fastai_dynsample.streams.feed import StreamFeed, over
-from fastai_dynsample.streams.lanes import Lane, Mark
 from fastai_dynsample.streams.rounds import Reading
 from fastai_dynsample.streams.run import StreamRun
-from fastai_dynsample.streams.stream import Stream, plain_route, sources_of
+from fastai_dynsample.streams.stream import Stream, first_items, sources_of
 from fastai_dynsample.streams.workers import WorkerSettings
 
 # %% ../../../nbs/adapters/trainer/stream_data.ipynb #6f3a01e0
@@ -57,7 +56,7 @@ class StreamData(TrainerBatches):
         plain = tud.DataLoader(stream, bs, collate_fn=loader.collate_fn)
 
         def joins_here() -> bool:
-            items = Lane(sources_of(stream)[0], plain_route(stream, 0, 0), 0, Mark()).read().items
+            items = first_items(stream)
             return bool(items) and joins_samples(over(items, plain))
 
         joins = any(ranks.share(joins_here))
@@ -66,12 +65,10 @@ class StreamData(TrainerBatches):
             bs, True, args.dataloader_drop_last, ranks.world, collation=collation_of(trainer, bs, joins)
         )
         n_steps = args.max_steps * args.gradient_accumulation_steps if args.max_steps > 0 else None
-        workers = WorkerSettings(
-            args.dataloader_num_workers, None, getattr(args, "dataloader_multiprocessing_context", None)
-        )
-        reading = Reading(stream, self.layout, workers, self._catalog_of, n_steps)
+        context = getattr(args, "dataloader_multiprocessing_context", None)
+        workers = WorkerSettings(args.dataloader_num_workers, None, context, pin_memory=args.dataloader_pin_memory)
+        reading = Reading(stream, self.layout, workers, self._catalog_of, n_steps, args.gradient_accumulation_steps)
         self.run = StreamRun(trainer.policies, reading, ranks, n_epoch, seed, loss)
-        self.run.trained_lag = args.gradient_accumulation_steps
         self.feed = StreamFeed(plain, self.run, counts_rows=False)
         self.feed.probed = joins  # Joined samples have their places noted
         self.usual = (
