@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../../nbs/streams/feed.ipynb #9cfb4843
 import copy
-from collections.abc import Callable, Generator, Iterable
+import time
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from fastai_dynsample.streams.rounds import StreamRound
 from fastai_dynsample.streams.run import StreamRun
 from fastai_dynsample.streams.stream import sources_of
 from fastai_dynsample.streams.workers import Served, loader_for
-from fastai_dynsample.tensors.generators import seed_generators
+from fastai_dynsample.tensors.generators import borrowed_rng, seed_generators
 
 # %% ../../nbs/streams/feed.ipynb #f080354f
 class _Items(tud.Dataset[Any]):
@@ -53,7 +54,10 @@ def over(items: list[Any], dl: Any) -> Any:
     return twin
 
 # %% ../../nbs/streams/feed.ipynb #5fc7f724
-_FEWEST_STEPS = 16  # For a shorter round, starting workers would cost more than it saves
+_FEWEST_STEPS, _SLOW = (
+    16,
+    1e-3,
+)  # For a shorter round, or a batch that takes fewer seconds, workers cost more than they save
 
 
 def _has_own_work(dl: Any) -> bool:
@@ -65,12 +69,14 @@ def _has_own_work(dl: Any) -> bool:
 class _Steps(Served):
     def __init__(self, source: Any, make: Callable[[int], Any], seed: tuple[int, ...] | None) -> None:
         super().__init__(source)
-        self._make, self._seed = make, seed
+        self.make, self.seed = make, seed
 
     def __getitem__(self, step: int) -> Any:
-        if self._seed is not None:
-            seed_generators(*self._seed, step)
-        return self._make(step)
+        if self.seed is None:
+            return self.make(step)
+        with borrowed_rng():
+            seed_generators(*self.seed, step)
+            return self.make(step)
 
 
 class StreamFeed:
@@ -93,15 +99,23 @@ class StreamFeed:
         )
         return feed
 
-    def _made(self, round_: StreamRound, first: int, make: Callable[[int], Any]) -> Iterable[Any]:
-        settings, steps, seed = self.run.reading.workers, range(first, round_.plan.steps), None
-        if settings.num_workers and round_.plan.steps >= _FEWEST_STEPS and _has_own_work(self.dl):
-            seed = self.run.shared.entropy, round_.after.first_lap, round_.after.rounds, round_.rank
-        elif settings.pin_memory:
-            settings = replace(settings, num_workers=0)
+    def _made(self, round_: StreamRound, first: int, make: Callable[[int], Any]) -> Iterator[Any]:
+        settings, steps = self.run.reading.workers, range(first, round_.plan.steps)
+        seed = self.run.shared.entropy, round_.after.first_lap, round_.after.rounds, round_.rank
+        served = _Steps(
+            sources_of(self.run.stream)[0].given,
+            make,
+            seed if settings.num_workers and _has_own_work(self.dl) else None,
+        )
+        is_slow = False
+        if served.seed is not None and len(steps) >= _FEWEST_STEPS:
+            start, batch = time.perf_counter(), served[first]
+            is_slow, steps = time.perf_counter() - start > _SLOW, steps[1:]
+            yield batch
+        if is_slow or settings.pin_memory:
+            yield from loader_for(served, steps, settings if is_slow else replace(settings, num_workers=0))
         else:
-            return map(make, steps)
-        return loader_for(_Steps(sources_of(self.run.stream)[0].given, make, seed), steps, settings)
+            yield from map(served.__getitem__, steps)
 
     def batches(
         self, plan: Any, rank: int, stats: SampleStats | None, bookmark: Bookmark
