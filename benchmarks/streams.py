@@ -154,9 +154,11 @@ def speed(data: str, workers: int) -> Result:
             assert sum(1 for _ in islice(batches, size // BS)) == size // BS
             rates[name].append(size / (time.perf_counter() - start))
             del batches
-    medians = pd.DataFrame(rates).median()
-    best = medians.groupby(medians.index.str.split().str[0]).max()  # The nodes' faster kind of worker
-    return dict(best) | {f"over_{name}": best["ours"] / rate for name, rate in best.drop("ours").items()}
+    found = {name: float(np.median(each)) for name, each in rates.items()}
+    peers = {"interleave": found["interleave"], "nodes": found["nodes process" if workers else "nodes thread"]}
+    peers |= {"threads": found["nodes thread"]} if workers else {}
+    peers["unshuffled"] = max(rate for name, rate in found.items() if name.startswith("unshuffled"))
+    return {"ours": found["ours"], **peers, **{f"over_{name}": found["ours"] / rate for name, rate in peers.items()}}
 
 
 class Numbers(tud.IterableDataset[Any]):

@@ -71,6 +71,7 @@ class Window:
     names: list[str | None]  # Of the sources
     sources: Array  # Each sample's place in those
     keys: list[Any] | None
+    is_new: Array  # A mask of the samples that no policy has drawn or left out by their keys
 
 
 class Catalog:

@@ -47,6 +47,7 @@ class Draft:
     loss: LossFacts = LossFacts()
     may_leave_out: bool = False  # Has any policy of the fit a `select` hook?
     progress: float | None = None  # Of the fit, at a stream's window
+    key_weights: Array | None = None  # For such a window: from the policies that follow keys
     members: Members | None = None  # Of the groups that must stay whole
     allowed: Array | None = None  # What the selections let through; None for the training split
     scored_only: Array | None = None

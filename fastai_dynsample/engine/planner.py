@@ -117,6 +117,7 @@ class Planner:
 
     def _weigh(self, acting: list[Policy], draft: Draft) -> Array | None:
         product = draft.trust if draft.regrouping is None else _times(draft.trust, draft.regrouping)
+        product = product if draft.key_weights is None else _times(product, draft.key_weights)
         for policy in acting:
             if not (has_hook(policy, "loss_weight") or id(policy) in draft.draw_weights):
                 continue

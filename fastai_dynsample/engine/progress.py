@@ -65,7 +65,7 @@ def save_run(run: Run, all_ranks: bool, step: int | None = None) -> tuple[dict[s
 # %% ../../nbs/engine/progress.ipynb #6765db7c
 def load_run(run: Run, header: Any, arrays: dict[str, Array], what: str, may_restart: bool = False) -> None:
     "Go on from what `save_run` gave, or with `may_restart` at least from its epoch. An error changes nothing."
-    before, epoch = Snapshot(run.policies), run.epoch
+    before, own = Snapshot(run.policies), [(part, dict(vars(part))) for part in (run, run.team)]
     try:
         header, arrays = load_state(run.policies, header, arrays, what, run.team.identity)
         run.epoch = None
@@ -74,8 +74,8 @@ def load_run(run: Run, header: Any, arrays: dict[str, Array], what: str, may_res
             _load_progress(run, header, arrays, what, may_restart)
     except BaseException:
         before.restore()
-        run.note_load()
-        run.epoch = epoch
+        for part, attributes in own:
+            vars(part).update(attributes)
         raise
 
 

@@ -144,7 +144,7 @@ class AdjustLogits(SamplePolicy):
         size, is_multi = len(ctx.pool), self._is_multi_label
         totals = self._targets.totals(ctx.allowed)
         if ctx.window is not None:
-            totals, size = self._so_far(totals, size, ctx.window.memory)
+            totals, size = self._so_far(ctx.allowed, ctx.window.is_new, ctx.window.memory)
         self._known = (totals > 0) & ((totals < size) | (not is_multi))  # The other outputs are not shifted
         if self._known.sum() < (1 if is_multi else 2):
             raise ValueError(
@@ -154,9 +154,11 @@ class AdjustLogits(SamplePolicy):
         self._natural = shares_of(totals, size, is_multi)
         self._prior = self._natural if self.prior == "natural" else self._given_prior(ctx)
 
-    def _so_far(self, totals: Array, size: int, memory: dict[str, Any]) -> tuple[Array, int]:
+    def _so_far(self, allowed: Array, is_new: Array, memory: dict[str, Any]) -> tuple[Array, int]:
         "Those of a stream, with all of its windows until now. A rare class is missing from many."
-        earlier, earlier_size = memory.get("AdjustLogits/natural", (totals[:0], 0))
+        earlier, earlier_size = memory.get("AdjustLogits/natural", (np.empty(0), 0))
+        counted = allowed & is_new if earlier_size else allowed  # Drawing by key changes the shares
+        totals, size = self._targets.totals(counted), int(counted.sum())
         self._targets = replace(self._targets, count=max(len(totals), len(earlier)))
         memory["AdjustLogits/natural"] = found = _added(totals, earlier), size + earlier_size
         return found

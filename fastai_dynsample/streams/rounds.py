@@ -62,6 +62,7 @@ class _Shown(Rows):
 
 @dataclass(eq=False)
 class StreamRound(Round):
+    planned: Draft  # By this rank alone, before anything was carried over
     samples: Samples
     team: WindowTeam | None  # None if this rank only pads
     groups: LossGroups
@@ -121,20 +122,20 @@ class Reading:
 class Rounds:
     "Makes the rounds of one rank. All ranks call each method together."
 
-    def __init__(self, reading: Reading, team: KeyTeam, ranks: Ranks, place: dict[str, Any] | None) -> None:
-        "It starts at `place`, or else at the start of the sources."
+    def __init__(self, reading: Reading, team: KeyTeam, ranks: Ranks, place: dict[str, Any]) -> None:
+        "It starts at `place`. One that is empty is the start of the sources."
         self.reading, self.stream, self.team, self.ranks = reading, reading.stream, team, ranks
         self.policies = [policy for policy in team.policies if not follows_keys(policy)]
         self.pace = Pace(self.stream, self.policies, reading.layout.step, team.n_epoch, reading.n_steps)
         self.pace.check()
-        self.keys = Keys(self.stream, [*(store_of(team.shared.stats).keys or ()), *(place or {}).get("new_keys", ())])
-        self.count = Count(team.shared.stats.epochs) if place is None else Count(**place["count"])
-        self.memory: dict[str, Any] = {} if place is None else copy.deepcopy(place["memory"])
+        self.keys = Keys(self.stream, [*(store_of(team.shared.stats).keys or ()), *place.get("new_keys", ())])
+        self.count = Count(**place["count"]) if "count" in place else Count(team.shared.stats.epochs)
+        self.memory: dict[str, Any] = copy.deepcopy(place.get("memory", {}))
         self.held = Samples.joined()  # What is carried over
-        self._unplanned = place if place is not None and "progress" in place else None
+        self._unplanned = place if "progress" in place else None
         self._open(place)
 
-    def _open(self, place: dict[str, Any] | None) -> None:
+    def _open(self, place: dict[str, Any]) -> None:
         stream, ranks, workers, taps = self.stream, self.ranks, self.reading.workers, []
         names = [source.name for source in sources_of(stream)]
         require_equal(
@@ -143,17 +144,17 @@ class Rounds:
             "Give each the same arguments.",
         )
         for at, source in enumerate(sources_of(stream)):
-            if place is not None and "mixer" in place:
+            if "mixer" in place:
                 taps.append(Tap.at(at, source, place["mixer"]["taps"][at]))
                 continue
             plain = plain_route(stream, self.team.shared.entropy, at)
-            lap = self.count.first_lap if place is None else place["laps"][at]
+            lap = place["laps"][at] if "laps" in place else self.count.first_lap
             taps.append(Tap(at, source, route_for(source, plain, workers.num_workers, ranks, stream.split), lap))
         room = memory_limit() / min(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world)), ranks.world)
         self.mixer = Mixer(taps, ranks, stream.tokens, workers, stream.window, room)
 
         def go_back() -> None:
-            if place is not None and "mixer" in place:
+            if "mixer" in place:
                 self.held = self.mixer.go_to(place["mixer"], place["held"])
 
         ranks.together(go_back)
@@ -179,6 +180,8 @@ class Rounds:
     def _read(self, epoch: int, copies: Array | None) -> dict[str, Any]:
         "Add the next samples to those that are `held`. Gives what else the round is planned from."
         stream, count, layout, world = self.stream, self.count, self.reading.layout, self.ranks.world
+        if not epoch and count.is_first:  # A new fit may go on from another's place
+            count = replace(count, steps=0, total=count.carried)
         window = stream.window - stream.window % layout.bs
         progress = self.pace.progress(epoch, count.read - count.read % layout.step, count.steps)
         most = min(max(window * world - count.carried, layout.step), max((stream.length or np.inf) - count.read, 0))
@@ -195,9 +198,8 @@ class Rounds:
                 part if copies is None else part[np.repeat(np.arange(len(part)), of_known(copies, part.facts[IDX], 1))]
             )
 
-        held = (
-            as_planned(self.held) if count.is_first else self.held
-        )  # The last epoch's have yet to meet this one's plan
+        # Those of the last epoch have yet to meet this one's plan
+        held = as_planned(self.held) if count.is_first else self.held
         shuffles = stream.shuffle and layout.shuffle
         rng = np.random.default_rng([self.team.shared.entropy, count.first_lap, count.rounds, self.ranks.rank])
         self.held = Samples.joined([held, mixed(as_planned(fresh), stream.tokens, rng if shuffles else None)])
@@ -225,9 +227,6 @@ class Rounds:
         samples = self._with_filler(samples) if deal.plan.steps else samples
         if draft is None:
             draft = replace(epoch, catalog=self.reading.catalog_of(samples.items), weights=None, logit_shift=None)
-        weights = draft.weights
-        if epoch.weights is not None and team is not None:
-            weights = of_known(epoch.weights, samples.facts[IDX], 1) * (np.float32(1) if weights is None else weights)
         steps = deal.plan.steps
         self.count = replace(
             count,
@@ -237,21 +236,25 @@ class Rounds:
             carried=deal.all_carried,
         )
         groups = LossGroups(draft.catalog, ()) if team is None else team.loss_groups
-        draft, ledger = replace(draft, plan=deal.plan, weights=weights), Ledger(len(samples), True)
+        joint, ledger = replace(draft, plan=deal.plan), Ledger(len(samples), True)
         before, unlabelled = Count(**place["before"]), draft.catalog.without_labels()
-        return StreamRound(draft, samples, team, groups, ledger, place, before, self.count, ranks.rank, unlabelled)
+        return StreamRound(
+            joint, draft, samples, team, groups, ledger, place, before, self.count, ranks.rank, unlabelled
+        )
 
     def _plan(self, samples: Samples, epoch: Draft, progress: float | None) -> tuple[WindowTeam, Draft]:
         count, stats, idx = self.count, self.team.shared.stats, samples.facts[IDX]
         catalog, own = self.reading.catalog_of(samples.items), SampleStats(len(samples))
         names, sources = [source.name for source in sources_of(self.stream)], samples.facts[SOURCE]
         keys = None if self.stream.key is None else list(map(self.keys.names.__getitem__, idx.tolist()))
-        catalog.window = Window(not count.rounds, count.is_last, self.memory, names, sources, keys)
+        is_new = idx >= (0 if epoch.plan is None else stats.n)
+        catalog.window = Window(not count.rounds, count.is_last, self.memory, names, sources, keys, is_new)
         own.epochs, store = stats.epochs, store_of(own)
         store.keys, store.arrays = keys, store_of(stats).of_known(idx)
         layout = replace(self.reading.layout, world=1, drop_last=self.reading.layout.drop_last and count.is_last)
         salt = (count.first_lap + count.rounds) * self.ranks.world + self.ranks.rank
-        team = WindowTeam(self.policies, catalog, layout, self.team, progress, own, salt)
+        weights = None if epoch.weights is None else of_known(epoch.weights, idx, 1)
+        team = WindowTeam(self.policies, catalog, layout, self.team, progress, own, salt, weights)
         draft = Planner(team).plan(epoch.epoch, always=True)
         self.team.note_wanted(store.wanted)
         return team, draft
@@ -278,7 +281,11 @@ def record_of_round(round_: StreamRound, first: int, last: int, stream: Stream) 
     sources, laps = round_.samples.facts[SOURCE, rows], round_.samples.facts[LAP, rows] - round_.after.first_lap
     tally = Tally(len(rows))
     for source, name in enumerate(names_of(stream, "restarts")):
-        tally.restarts[name] = int(laps[sources == source].max(initial=0))
+        own = round_.samples.facts[LAP, round_.samples.facts[SOURCE] == source]
+        mixer = round_.place["mixer"]
+        latest = mixer["taps"][source]["lap"] - int(not mixer["in_lap"][source])  # Of which a sample has been taken
+        before = max(int(own.min(initial=latest)) - round_.after.first_lap, 0)
+        tally.restarts[name] = int(laps[sources == source].max(initial=before))
     if losses is not None and sources_of(stream)[0].name is not None:
         known, names = np.isfinite(losses) & ~np.isin(rows, round_.unlabelled), names_of(stream, "loss")
         totals = (np.bincount(sources[known], each, len(names)).tolist() for each in (losses[known], None))

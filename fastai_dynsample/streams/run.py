@@ -29,7 +29,7 @@ from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.streams.keys import KeyTeam
 from fastai_dynsample.streams.rounds import Reading, Rounds, StreamRound, record_of_round
 from fastai_dynsample.streams.samples import Samples
-from fastai_dynsample.streams.saving import own_place, savable
+from fastai_dynsample.streams.saving import for_a_new_fit, own_place, savable
 from fastai_dynsample.streams.stream import sources_of
 from fastai_dynsample.streams.tally import Tally
 
@@ -72,7 +72,7 @@ class StreamRun(Run):
         self._resumed: dict[str, Any] | None = None  # The middle of the epoch at which this pass began
         self._clear_record()
         if shared is None and not self.shared.loaded:
-            self.shared.places = None
+            self.shared.places = for_a_new_fit(self.shared.places, stream)
 
     def _check_ahead(self) -> None:
         "The sizes of a stream's epochs are not known ahead."
@@ -276,7 +276,8 @@ class StreamRun(Run):
             self.team.loss = loss
             for each in self._live:
                 if each.team is not None:
-                    Planner(each.team).learn_loss(loss, each.draft)
+                    Planner(each.team).learn_loss(loss, each.planned)
+                    each.draft.logit_shift = each.planned.logit_shift
 
     def record(self, step: int, rows: Rows, result: Callable[[], BatchResult]) -> None:
         self.enter(step)

@@ -31,10 +31,15 @@ def savable(place: dict[str, Any], stream: Stream) -> dict[str, Any]:
     return place | {"settings": _settings(stream)}
 
 
-def own_place(places: list[dict[str, Any]] | None, stream: Stream, ranks: Ranks) -> dict[str, Any] | None:
+def for_a_new_fit(places: list[dict[str, Any]] | None, stream: Stream) -> list[dict[str, Any]] | None:
+    "It reads the sources from their start. What policies remember of the windows stays if the samples are known."
+    return None if places is None or stream.key is None else [{"memory": place["memory"]} for place in places]
+
+
+def own_place(places: list[dict[str, Any]] | None, stream: Stream, ranks: Ranks) -> dict[str, Any]:
     "This rank's among those that were saved. If every source had just run out, they suit any number of ranks."
-    if places is None:
-        return None
+    if places is None or "mixer" not in places[0]:
+        return {} if places is None else places[ranks.rank % len(places)]
     first = places[0]
     for name, now in _settings(stream).items():
         if first["settings"][name] != now and (name == "source" or "progress" in first):

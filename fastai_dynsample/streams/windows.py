@@ -41,9 +41,10 @@ class WindowTeam(Team):
         progress: float | None,
         stats: SampleStats,
         salt: int,
+        key_weights: Array | None,
     ) -> None:
         assert catalog.window is not None
-        self.progress, is_first = progress, catalog.window.is_first
+        self.progress, self.key_weights, is_first = progress, key_weights, catalog.window.is_first
         always = [p for p in policies if is_first or has_hook(p, "correct_labels") or p.logs_losses_by is not None]
         twins = {id(policy): stand_in(policy) for policy in policies if acts_at(policy, progress) or policy in always}
         self._acting = [twins[id(policy)] for policy in policies if acts_at(policy, progress)]
@@ -68,7 +69,7 @@ class WindowTeam(Team):
         return self._acting
 
     def draft(self, number: int) -> Draft:
-        return replace(super().draft(number), progress=self.progress)
+        return replace(super().draft(number), progress=self.progress, key_weights=self.key_weights)
 
     @property
     def fills_batches(self) -> bool:

@@ -6,12 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/streams/workers.ipynb #eee700d3
+import gc
 import pickle
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -51,9 +53,15 @@ class Served(tud.Dataset[Any]):
         return getattr(self._source, name)
 
 
+def _start_worker(own: Callable[[int], None] | None, number: int) -> None:
+    gc.freeze()  # The collector would write to every object of a forked worker, and so have all their pages copied
+    if own is not None:
+        own(number)
+
+
 def loader_for(served: Served, requests: Iterable[int], settings: WorkerSettings, **options: Any) -> Iterable[Any]:
     "It gives the answer to each request as it is, and leaves the global generators alone."
-    options |= vars(settings)
+    options |= vars(settings) | {"worker_init_fn": partial(_start_worker, settings.worker_init_fn)}
     if not settings.num_workers:
         options |= {"timeout": 0, "multiprocessing_context": None}
     return tud.DataLoader(served, None, sampler=requests, collate_fn=_as_is, generator=torch.Generator(), **options)

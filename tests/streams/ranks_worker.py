@@ -4,8 +4,11 @@ import copy
 import os
 from datetime import timedelta
 
+import lightning as L
 import numpy as np
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers as hf
 import webdataset as wds
 from datasets.distributed import split_dataset_by_node
@@ -30,10 +33,11 @@ from streamed import (
 )
 from support import broadcast_on_cpu, parameters
 from torch.nn.parallel import DistributedDataParallel
-from trainers import Model, arguments, as_inputs
+from trainers import Model, arguments, as_inputs, lightning_trainer
 
 import fastai_dynsample as dyn
 from fastai_dynsample import Stream
+from fastai_dynsample.lightning import Sampling
 from fastai_dynsample.transformers import SamplingTrainer
 
 RANK, N = int(os.environ["RANK"]), 203
@@ -56,6 +60,11 @@ def own_shards():
 
 def shuffled_by_rank():
     return ((X[i], Y[i]) for i in np.random.default_rng(RANK).permutation(N))
+
+
+def augmented_by_rank():
+    noise = torch.Generator().manual_seed(RANK)
+    return ((X[i] + torch.rand(5, generator=noise), i * i % 31) for i in range(N))
 
 
 def fails_on_rank_1():
@@ -114,6 +123,26 @@ def under_the_trainer():
     return {"parameters": [p.detach() for p in trainer.model.parameters()], "stats": trainer.stats.to_df()}
 
 
+def under_lightning():
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = new_model()
+
+        def training_step(self, batch):
+            idx, x, y = batch
+            return loader.loss(idx, F.cross_entropy(self.net(x), y, reduction="none"))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    loader = loader_of(Stream({"all": uneven()}, key=number, window=32), dyn.TrackSamples())
+    lightning_trainer([Sampling()], strategy="ddp", devices=3, max_epochs=2, log_every_n_steps=3).fit(
+        module := Module(), loader
+    )
+    return {"parameters": [p.detach() for p in module.parameters()], "stats": loader.stats.to_df()}
+
+
 SCENARIOS = {
     "the same on all": lambda: epochs(Plain(0, N)),
     "the same, split by worker": lambda: epochs(ByWorker(0, N), workers=2),
@@ -127,6 +156,7 @@ SCENARIOS = {
     "WebDataset": lambda: epochs(own_shards()),
     "mixed": lambda: epochs({"a": uneven(), "b": Plain(1000, 1020)}, shares={"a": 3, "b": 1}, length=240),
     "shuffled by rank": lambda: epochs(shuffled_by_rank),
+    "augmented by rank": lambda: epochs(augmented_by_rank),
     "unrepeatable": lambda: epochs(Unrepeatable(0, N)),
     "fails": lambda: epochs({"web": fails_on_rank_1}),
     "empty": lambda: epochs([]),
@@ -134,6 +164,7 @@ SCENARIOS = {
     "resumed": resumed,
     "saved": saved_at_the_end,
     "Learner": under_a_learner,
+    "Lightning": under_lightning,
     "Trainer": under_the_trainer,
 }
 

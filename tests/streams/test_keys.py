@@ -130,3 +130,19 @@ def test_state_from_a_dataset_is_refused():
     trained(loader_of(list(Plain(0, N)), policy := dyn.TrackSamples()), 1)
     with pytest.raises(ValueError, match="a dataset, against a Stream with a key here"):
         loader_of(keyed(), policy)
+
+
+def test_the_shift_of_the_logits_allows_for_what_is_pruned_and_weighed_by_key():
+    class Halve(dyn.SamplePolicy):
+        on_streams = "keys"
+
+        def loss_weight(self, ctx):
+            return np.where(ctx.stats.label == 1, 0.5, 1)
+
+    labels = torch.tensor([0, 0, 0, 1] * N)
+    policies = [dyn.AdjustLogits("natural"), Halve(), prune := dyn.PruneSamples()]
+    trained(loader_of(keyed(Plain(0, N, labels), window=40), policies), 1)
+    prune.drop(np.flatnonzero(numbers_by_idx(prune.stats) % 4 == 0))
+    loader = loader_of(keyed(Plain(0, N, labels), window=N), policies)  # A second fit, as in `fine_tune`
+    odds = torch.cat([loader.adjust(torch.tensor([[0.75, 0.25]]).log()).softmax(1) for _ in loader])
+    assert torch.allclose(odds, torch.tensor([2, 0.5]) / 2.5, atol=1e-4)

@@ -11,8 +11,9 @@ from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.schedule import ParamScheduler  # noqa: F401 (it adds `fit_one_cycle` and `lr_find`)
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader, SkipItemException
+from fastai.learner import load_learner
 from streamed import ByWorker, Plain, Stateful, X, Y, flat, learner_of, number
-from support import assert_same_stats, make_dls, make_learner, parameters
+from support import assert_same_stats, make_datasets_dls, make_dls, make_learner, parameters
 from torch.utils import data as tud
 
 import fastai_dynsample as dyn
@@ -100,6 +101,14 @@ def test_lr_find_a_second_fit_and_saved_state():
     dyn.save_sampling(policy, "state")
     dyn.load_sampling(other := dyn.SkipEasy(), "state")
     assert other.stats.to_df().equals(policy.stats.to_df())
+
+
+def test_an_export_holds_no_stream():
+    learn = learner_of(Stream(lambda: Plain(0, N), length=N))
+    learn.dls.loaders[1] = make_datasets_dls().valid
+    learn.fit(1, cbs=dyn.SamplePolicy())
+    learn.export()
+    assert torch.equal(parameters(again := load_learner("export.pkl")), parameters(learn)) and not again.dls.train_ds
 
 
 @pytest.mark.parametrize("fails_at", [3, 5, 12, 14])

@@ -38,6 +38,7 @@ def test_shares_hold_over_all_ranks(launch):
 
 @pytest.mark.parametrize("name, message", [
     ("shuffled by rank", "same samples in other orders"), ("unrepeatable", "pass `split=True`"),
+    ("augmented by rank", "partly alike"),
     ("fails", "'web' failed with AssertionError: the disk is gone"), ("empty", "is empty"),
 ])  # fmt: skip
 def test_an_error_reaches_every_rank(launch, name, message):
@@ -55,7 +56,7 @@ def test_each_step_is_the_mean_over_its_real_samples(launch):
     assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(model.parameters(), ranks[2]["parameters"]))
 
 
-@pytest.mark.parametrize("name, epochs", [("ddp", 1), ("Learner", 2), ("Trainer", 2)])
+@pytest.mark.parametrize("name, epochs", [("ddp", 1), ("Learner", 2), ("Lightning", 2), ("Trainer", 2)])
 def test_the_ranks_end_with_one_model_and_all_the_stats(launch, name, epochs):
     first, *others = launch[name]
     assert len(first["stats"]) == N and (first["stats"].seen == epochs).all() and first["stats"].loss.notna().all()

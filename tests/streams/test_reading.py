@@ -88,8 +88,9 @@ def test_epochs_with_a_length_go_on_through_the_source():
     assert epochs == [list(range(70)), list(range(70, 140)), [*range(7), *range(140, N)]]
 
 
-def test_drop_last_drops_only_at_the_epochs_end():
-    loader = loader_of(Stream(Plain(0, 67), length=67, window=32), drop_last=True)
+@pytest.mark.parametrize("fixed_shape", [False, True])
+def test_drop_last_drops_only_at_the_epochs_end(fixed_shape):
+    loader = loader_of(Stream(Plain(0, 67), length=67, window=32), drop_last=True, fixed_shape=fixed_shape)
     assert len(loader) == 8 and list(map(len, epoch_of(loader))) == [8] * 8
 
 
@@ -214,3 +215,28 @@ def test_a_window_too_large_for_memory_is_refused_after_a_few_samples():
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         make()
+
+
+class Wrapper(tud.IterableDataset):
+    def __init__(self):
+        self.inner = Stateful(0, N)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def test_reading_leaves_the_users_source_at_its_start():
+    next(iter(loader_of(Stream(source := Wrapper(), window=32))))
+    assert sorted(flat(epoch_of(loader_of(Stream(source))))) == list(range(N))
+
+
+def test_a_plain_pass_without_gradients_is_the_same_each_time():
+    stream = Stream(Plain(0, N), length=20)
+    with torch.no_grad():
+        assert sorted(map(number, stream)) == sorted(map(number, stream)) == list(range(20))

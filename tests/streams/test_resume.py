@@ -2,7 +2,9 @@
 
 import copy
 import io
+import os
 import pickle
+import time
 from itertools import islice
 
 import pytest
@@ -19,6 +21,7 @@ from streamed import (
     loader_of,
     new_model,
     number,
+    pairs,
     steps_of,
     web_dataset,
 )
@@ -126,3 +129,43 @@ def test_the_state_can_be_saved_after_a_source_has_failed():
             loader.update(idx)
     (again := loader_of(Stream(Plain(0, 99), window=16))).load_state_dict(loader.state_dict())
     assert len(head) > 30 and sorted(head + flat(epoch_of(again))) == list(range(99))
+
+
+def test_a_load_that_fails_changes_nothing():
+    def make(window):
+        return loader_of(Stream(Plain(0, 90), key=number, window=window), dyn.SkipEasy(), n_epoch=2)
+
+    list(islice(steps_of(other := make(32), new_model(), 2), 14))
+    whole, steps = list(steps_of(make(16), new_model(), 2)), steps_of(loader := make(16), new_model(), 2)
+    head = list(islice(steps, 7))
+    with pytest.raises(ValueError, match="`window` 32"):
+        loader.load_state_dict(other.state_dict())
+    assert head + list(steps) == whole and loader.stats.by_epoch().samples.tolist() == [90, 45]
+
+
+def test_webdatasets_own_shuffle_resumes_and_differs_from_lap_to_lap():
+    def make():
+        source = web_dataset(*range(0, 61, 5), shardshuffle=12, detshuffle=True, seed=1)
+        return loader_of(Stream(source, window=16, shuffle=False), num_workers=2)
+
+    first, steps = epoch_of(loader := make()), steps_of(loader, new_model(), 2)
+    head = [int(x[0]) for step in islice(steps, 2) for x in step[2]]
+    (again := make()).load_state_dict(loader.state_dict())
+    rest = [int(x[0]) for step in steps for x in step[2]]
+    assert flat(epoch_of(again)) == rest and head + rest != flat(first)
+
+
+def test_workers_augment_a_batch_alike_after_a_resume():
+    def augment(items):
+        time.sleep(0.002)
+        return *pairs(items), torch.rand(1).expand(len(items)), torch.full((len(items),), os.getpid())
+
+    def make():
+        return loader_of(Stream(Plain(0, 150)), collate_fn=augment, num_workers=1)
+
+    batches = iter(loader := make())
+    list(islice(batches, 9))
+    (again := make()).load_state_dict(loader.state_dict())
+    rest, resumed = list(batches), list(again)
+    assert [batch[3][0].item() for batch in rest] == [batch[3][0].item() for batch in resumed]
+    assert len({batch[3][0].item() for batch in rest}) == 10 and rest[0][4][0] != os.getpid()

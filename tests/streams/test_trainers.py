@@ -66,6 +66,9 @@ def under_the_trainer(stream, policies=(), epochs=2, every=None, resume=None, **
     return trainer
 
 
+ACCUMULATING = [(under_lightning, "accumulate_grad_batches"), (under_the_trainer, "gradient_accumulation_steps")]
+
+
 def mix(**options):
     return Stream({"a": Stateful(0, 20), "b": Plain(100, 150)}, **{"window": 24} | options)
 
@@ -98,9 +101,20 @@ def test_shares_follow_max_steps(fit, epochs):
     assert (np.array(batches) // 1000).tolist() == [[0] * 8] * 45 + [[1] * 8] * 15
 
 
-@pytest.mark.parametrize("fit, accumulate", [
-    (under_lightning, "accumulate_grad_batches"), (under_the_trainer, "gradient_accumulation_steps"),
-])  # fmt: skip
+@pytest.mark.parametrize("fit, accumulate", ACCUMULATING)
+def test_progress_counts_each_epochs_short_last_update(fit, accumulate):
+    sources = {"a": Plain(0, 1000), "b": Plain(1000, 2000)}
+    stream = Stream(sources, shares=lambda p: {"a": int(p < 0.8), "b": int(p >= 0.8)}, length=40)
+    batches = fit(stream, epochs=None, max_steps=10, **{accumulate: 4}).batches
+    assert [batch[0] // 1000 for batch in batches] == [0] * 20 + [1] * 5
+
+
+def test_the_trainer_refuses_to_evaluate_on_a_stream():
+    with pytest.raises(TypeError, match="Evaluate on its source"):
+        SamplingTrainer(Model(new_model()), arguments(max_steps=1), as_inputs, mix(), mix())
+
+
+@pytest.mark.parametrize("fit, accumulate", ACCUMULATING)
 @pytest.mark.parametrize("changes", [True, False])
 def test_a_resume_is_exact(fit, accumulate, changes):
     def run(**options):

@@ -35,6 +35,10 @@ class StreamPasses(Passes):
     def _plan_of(self, epoch: PlannedEpoch) -> Any:
         return _SoFar()
 
+    def to_plain(self) -> tuple[dict[str, Any], int]:
+        "A copy goes on from the next batch, even if the loop has left the pass."
+        return {"signs": self.signs, "open": None}, self.consumed() or 0
+
     def round_of(self, current: Pass, step: int) -> Round:
         found: Round = self.run.enter(step) if current is self.open else current.plan.latest
         return found
