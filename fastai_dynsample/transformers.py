@@ -25,7 +25,13 @@ from fastai_dynsample.adapters.trainer.places import PlacedRows
 from fastai_dynsample.adapters.trainer.prepared import Prepared, prepared_by
 from fastai_dynsample.adapters.trainer.schedule import Paced
 from fastai_dynsample.adapters.trainer.settings import loss_of, refuse_flags, refuse_generating
-from fastai_dynsample.adapters.trainer.stream_data import PacedBySamples, StreamData, first_source, prepared_stream
+from fastai_dynsample.adapters.trainer.stream_data import (
+    OpenEnd,
+    PacedBySamples,
+    StreamData,
+    first_source,
+    prepared_stream,
+)
 from fastai_dynsample.core.plan import Plan
 from fastai_dynsample.core.stats import SampleStats
 from fastai_dynsample.data.introspect import is_a
@@ -404,8 +410,8 @@ class SamplingTrainer(Trainer):
             if is_empty:
                 run.ranks.say(f"Epoch {epoch} has no samples to train on, so the fit ends here. The model is kept.")
                 self._pass_empty_epoch(epoch, False, arguments)
-            else:  # More batches than any fit has. It is told when the epoch is over
-                self._train_on(None, self.args.gradient_accumulation_steps << 40, epoch, arguments)
+            else:
+                self._train_on(None, OpenEnd.of(run), epoch, arguments)
             fit.end_epoch()
             self._has_trained = True
         finally:

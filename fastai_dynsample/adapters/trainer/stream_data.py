@@ -100,3 +100,19 @@ class PacedBySamples:
         before, self.moved = self.moved, max(self.moved, self._due(self.run.step + 1))
         for _ in range(self.moved - before):
             self.scheduler.step()
+
+# %% ../../../nbs/adapters/trainer/stream_data.ipynb #f921eb63
+class OpenEnd(int):
+    "More batches than any fit has. Once the end has been read, it also equals the number that were left."
+
+    run: StreamRun
+    first: int
+
+    @classmethod
+    def of(cls, run: StreamRun) -> "OpenEnd":
+        steps = cls(run.reading.group << 40)
+        steps.run, steps.first = run, run.step
+        return steps
+
+    def __eq__(self, other: object) -> bool:
+        return self.run.steps is not None and other == self.run.steps - self.first
