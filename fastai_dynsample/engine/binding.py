@@ -81,6 +81,11 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
 
 
+def global_entropy() -> int:
+    "It follows `set_seed` without advancing torch's generator, so the rest of the run stays as it was."
+    return digest(torch.get_rng_state().numpy().tobytes())
+
+
 def check_same_data(what: str, known: Identity, now: Identity, policies: Sequence[Policy]) -> None:
     "Refuse state that was gathered on other samples."
     difference = known.difference(now, any(policy.same_samples for policy in policies))
@@ -160,9 +165,7 @@ def shared_state(policies: Sequence[Policy], identity: Identity, seed: int | Non
     "The one state for `policies` to go on from: that of the most trained among them, or a new one."
     for policy in policies:
         _check_usable(policy, identity, policies)
-    # Hashing torch's generator follows `set_seed` without advancing it, so the rest of the run stays as it was.
-    entropy = digest(torch.get_rng_state().numpy().tobytes())
-    shared = _longest_history(policies) or SharedState(SampleStats(identity.n), identity, entropy)
+    shared = _longest_history(policies) or SharedState(SampleStats(identity.n), identity, global_entropy())
     seeds = sorted(given for given in (seed, *(policy.seed for policy in policies)) if given is not None)
     if seeds:
         shared.entropy = digest(repr(seeds).encode())

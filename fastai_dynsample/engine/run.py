@@ -368,15 +368,19 @@ class Run:
         if self.recent is not None:
             self.recent.add(rows, result.losses)
 
+    def _earlier_visits(self) -> int:
+        "Those of this fit's epochs that have ended."
+        history = store_of(self.stats).history
+        epochs = self.shared.next_epoch if self.epoch is None else self._number
+        return sum(visits for visits, _ in history[max(len(history) - epochs, 0) :])
+
     def figures(self, plan: Plan, steps: int) -> dict[str, float]:
         """For a trainer's log: the fit's samples so far, and each group's mean loss since the last call.
 
         Any epoch under way has taken `steps` of `plan`. All ranks call it together.
         """
-        history = store_of(self.stats).history
-        epochs, steps = (self.shared.next_epoch, 0) if self.epoch is None else (self._number, steps)
-        earlier = sum(visits for visits, _ in history[max(len(history) - epochs, 0) :])
-        figures: dict[str, float] = {"samples": earlier + int(plan.counts[: steps * plan.world].sum())}
+        steps = 0 if self.epoch is None else steps
+        figures: dict[str, float] = {"samples": self._earlier_visits() + int(plan.counts[: steps * plan.world].sum())}
         if self.recent is not None and self.recent.groups:
             figures |= self.recent.groups.means(np.sum(self.ranks.share(self.recent.take), 0))
         return figures

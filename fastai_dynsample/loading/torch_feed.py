@@ -73,7 +73,7 @@ def _traced(rows: Rows, order: Array | None, plan: Plan | None) -> Rows:
     return rows if order is None else rows.take(np.asarray(order))
 
 
-def _as_is(batch: Any) -> Any:
+def as_is(batch: Any) -> Any:
     return batch
 
 
@@ -87,7 +87,7 @@ class TorchFeed:
         self.collate = partial(collate_torch, dl.collate_fn)
         shared = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
         settings = {name: getattr(dl, name) for name in (*shared, "prefetch_factor", "persistent_workers")}
-        dataset, collate = (_Gathered(whole), _as_is) if gathers else (dl.dataset, self.collate)
+        dataset, collate = (_Gathered(whole), as_is) if gathers else (dl.dataset, self.collate)
         self.twin = tud.DataLoader(dataset, batch_sampler=self.sender, collate_fn=collate, **settings)
 
     def check(self, idx: Array) -> None:

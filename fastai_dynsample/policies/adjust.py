@@ -141,9 +141,10 @@ class AdjustLogits(SamplePolicy):
         self._read_targets(ctx)
         self._taught: tuple[Array, float, int] | None = None  # In a stream's window
         self._knows_the_loss = ctx.loss.takes is not None
-        size, is_multi = len(ctx.pool), self._is_multi_label
-        totals = self._targets.totals(ctx.allowed)
-        if ctx.window is not None:
+        is_multi = self._is_multi_label
+        if ctx.window is None:
+            totals, size = self._targets.totals(ctx.allowed), len(ctx.pool)
+        else:
             totals, size = self._so_far(ctx.allowed, ctx.window.is_new, ctx.window.memory)
         self._known = (totals > 0) & ((totals < size) | (not is_multi))  # The other outputs are not shifted
         if self._known.sum() < (1 if is_multi else 2):

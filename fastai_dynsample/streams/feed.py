@@ -54,10 +54,8 @@ def over(items: list[Any], dl: Any) -> Any:
     return twin
 
 # %% ../../nbs/streams/feed.ipynb #5fc7f724
-_FEWEST_STEPS, _SLOW = (
-    16,
-    1e-3,
-)  # For a shorter round, or a batch that takes fewer seconds, workers cost more than they save
+# For a shorter round, or a batch that takes fewer seconds, workers cost more than they save
+_FEWEST_STEPS, _SLOW = 16, 1e-3
 
 
 def _has_own_work(dl: Any) -> bool:

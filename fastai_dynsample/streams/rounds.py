@@ -41,13 +41,13 @@ from fastai_dynsample.streams.workers import WorkerSettings
 # %% ../../nbs/streams/rounds.ipynb #5512e42b
 @dataclass(frozen=True)
 class Count:
-    "How far a stream has got. All but `numbered` are the same on every rank."
+    "How far a stream has got. It is the same on every rank."
 
     first_lap: int  # Of the fit
     rounds: int = 0  # These two are of the fit, up to the round in hand
     steps: int = 0
     total: int = 0  # The samples read in the fit
-    numbered: int = 0  # Those that this rank has given an `idx`, if they have no keys
+    numbered: int = 0  # Where the next `idx` comes from, for samples with no keys
     first: int = 0  # The steps of the epoch before the round in hand
     read: int = 0  # The samples read in the epoch
     carried: int = 0  # Of those, how many have yet to train

@@ -29,7 +29,7 @@ from fastai_dynsample.measure.recorder import BatchResult
 from fastai_dynsample.streams.keys import KeyTeam
 from fastai_dynsample.streams.rounds import Reading, Rounds, StreamRound, record_of_round
 from fastai_dynsample.streams.samples import Samples
-from fastai_dynsample.streams.saving import for_a_new_fit, own_place, savable
+from fastai_dynsample.streams.saving import check_settings, for_a_new_fit, own_place, savable
 from fastai_dynsample.streams.stream import sources_of
 from fastai_dynsample.streams.tally import Tally
 
@@ -299,11 +299,10 @@ class StreamRun(Run):
         return Tally.joined([self._tally, *(self._record_of(each, step)[1] for each in self._live)])
 
     def figures(self, plan: Any, steps: int) -> dict[str, float]:
-        history, reports = store_of(self.stats).history, store_of(self.stats).reports
-        epochs = self.shared.next_epoch if self.epoch is None else self._number
-        earlier = sum(visits for visits, _ in history[max(len(history) - epochs, 0) :]) if epochs else 0
+        earlier, store = self._earlier_visits(), store_of(self.stats)
         if self.epoch is None:
-            return {"samples": earlier} | {name: value for epoch, name, value in reports if epoch == len(history) - 1}
+            latest = len(store.history) - 1
+            return {"samples": earlier} | {name: value for epoch, name, value in store.reports if epoch == latest}
         tally = Tally.of_ranks(self.ranks.share(lambda: vars(self._tally_at(steps))))
         figures, self._logged = {"samples": earlier + tally.samples} | tally.figures(self._logged), tally
         return figures
@@ -339,7 +338,7 @@ class StreamRun(Run):
         return dict(enumerate(self.ranks.share(mine))) if all_ranks else {self.ranks.rank: mine()}
 
     def resume_epoch(self, saved: SavedPlan, step: int, earlier: Columns | None, place: Any = None) -> None:
-        own_place([place["place"]] * self.ranks.world, self.stream, self.ranks)
+        check_settings(place["place"], self.stream)
         self.close()
         self._resumed = {**place, "step": step, "columns": earlier or {}}
         super().resume_epoch(saved, step, earlier)

@@ -36,16 +36,23 @@ def for_a_new_fit(places: list[dict[str, Any]] | None, stream: Stream) -> list[d
     return None if places is None or stream.key is None else [{"memory": place["memory"]} for place in places]
 
 
+def check_settings(place: dict[str, Any], stream: Stream) -> None:
+    "Refuse a place that was saved from another kind of Stream."
+    if "mixer" not in place:  # Nothing had been read
+        return
+    for name, now in _settings(stream).items():
+        if place["settings"][name] != now and (name == "source" or "progress" in place):
+            raise ValueError(
+                f"The state is from a Stream with `{name}` {place['settings'][name]}, not {now}. Use the same."
+            )
+
+
 def own_place(places: list[dict[str, Any]] | None, stream: Stream, ranks: Ranks) -> dict[str, Any]:
     "This rank's among those that were saved. If every source had just run out, they suit any number of ranks."
     if places is None or "mixer" not in places[0]:
         return {} if places is None else places[ranks.rank % len(places)]
     first = places[0]
-    for name, now in _settings(stream).items():
-        if first["settings"][name] != now and (name == "source" or "progress" in first):
-            raise ValueError(
-                f"The state is from a Stream with `{name}` {first['settings'][name]}, not {now}. Use the same."
-            )
+    check_settings(first, stream)
     if len(places) == ranks.world:
         return places[ranks.rank]
     if first["count"]["carried"] or not first["mixer"]["is_dry"].all():

@@ -16,7 +16,7 @@ from torch.utils import data as tud
 
 from fastai_dynsample.core.checks import Array, number, some, whole
 from fastai_dynsample.core.versions import from_pickle, to_pickle
-from fastai_dynsample.engine.binding import digest
+from fastai_dynsample.engine.binding import global_entropy
 from fastai_dynsample.engine.ranks import Ranks
 from fastai_dynsample.streams.lanes import Lane, Mark, Route
 from fastai_dynsample.streams.mixing import Mixer, memory_limit, mixed
@@ -105,7 +105,7 @@ class Stream(tud.IterableDataset[Any]):
         "One epoch with no policy, in this process. One that is left early, or has no gradients, does not count."
         if tud.get_worker_info() is not None:
             raise RuntimeError(f"Each of this loader's workers would read the whole Stream. {_NEEDS_A_POLICY}")
-        seed = digest(torch.get_rng_state().numpy().tobytes())
+        seed = global_entropy()
         trains, mixer, epoch = torch.is_grad_enabled(), None, 0
         if trains and self._next is not None:
             (mixer, epoch), self._next = self._next, None

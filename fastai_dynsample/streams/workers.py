@@ -20,6 +20,8 @@ from typing import Any
 import torch
 from torch.utils import data as tud
 
+from fastai_dynsample.data.introspect import is_a
+from fastai_dynsample.loading.torch_feed import as_is
 from fastai_dynsample.streams.items import pickled
 from fastai_dynsample.streams.lanes import Chunk, Lane
 
@@ -36,7 +38,7 @@ class WorkerSettings:
 
     @classmethod
     def of(cls, dl: Any) -> "WorkerSettings":
-        if hasattr(type(dl), "do_item"):
+        if is_a(dl, "DataLoader"):
             return cls(dl.fake_l.num_workers, timeout=dl.timeout, pin_memory=dl.pin_memory)
         return cls(dl.num_workers, dl.worker_init_fn, dl.multiprocessing_context, dl.timeout, dl.pin_memory)
 
@@ -64,7 +66,7 @@ def loader_for(served: Served, requests: Iterable[int], settings: WorkerSettings
     options |= vars(settings) | {"worker_init_fn": partial(_start_worker, settings.worker_init_fn)}
     if not settings.num_workers:
         options |= {"timeout": 0, "multiprocessing_context": None}
-    return tud.DataLoader(served, None, sampler=requests, collate_fn=_as_is, generator=torch.Generator(), **options)
+    return tud.DataLoader(served, None, sampler=requests, collate_fn=as_is, generator=torch.Generator(), **options)
 
 
 class _Server(Served):
@@ -84,10 +86,6 @@ class _Server(Served):
                 return place, pickled(chunk)
         except RuntimeError as error:
             return place, f"{error}\n\nIn a worker:\n{''.join(traceback.format_exception(error.__cause__))}"
-
-
-def _as_is(answer: Any) -> Any:
-    return answer
 
 # %% ../../nbs/streams/workers.ipynb #a447da49
 class _Demand:
@@ -123,7 +121,7 @@ class Workers:
             )
             self._answers = iter(loader)
             # Collected together with its queues, the iterator would wait five seconds for each worker
-            weakref.finalize(self, _as_is, self._answers)
+            weakref.finalize(self, as_is, self._answers)
 
     def read(self, lane: Lane) -> Chunk:
         place = self._places.get(lane)

@@ -51,6 +51,13 @@ def hide_indices(learn: Any) -> None:
         learn.dl = View(dl, lambda: (batch for _, batch in Feed(dl).batches(plan)), len(learn.dl))
 
 
+def unshared(dl: Any) -> Any:
+    "The loader that fastai shares among the ranks, or `dl` itself."
+    while is_a(dl, "DistributedDL"):
+        dl = dl.dl
+    return dl
+
+
 def own_loaders(learn: Any, training: Any = None) -> list[Any]:
     "The loaders as the user made them, with the one that is training first. Outside an epoch, name that one."
     trainer = next((cb for cb in learn.cbs if is_a(cb, "DistributedTrainer")), None)
@@ -79,10 +86,7 @@ class TrainingData:
     "The user's own training loader, and what is known of it."
 
     def __init__(self, loaders: Sequence[Any], traced: bool = True) -> None:
-        dl = loaders[0]
-        while is_a(dl, "DistributedDL"):
-            dl = dl.dl
-        self.dl, self.given_batches = unwrap(dl)
+        self.dl, self.given_batches = unwrap(unshared(loaders[0]))
         source = read_loader(self.dl)
         self.source = source if self.given_batches is None else replace(source, custom="`batches` of its own")
         others = tuple(getattr(other, "dataset", None) for other in loaders[1:])

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastai.data.load import DataLoader
 
+from fastai_dynsample.adapters.learner.loaders import unshared
 from fastai_dynsample.core.arrange import Layout
 from fastai_dynsample.data.catalog import Catalog
 from fastai_dynsample.data.introspect import is_a
@@ -27,9 +28,7 @@ from fastai_dynsample.streams.workers import WorkerSettings
 
 # %% ../../../nbs/adapters/learner/stream_data.ipynb #1cf5398b
 def stream_in(dl: Any) -> Stream | None:
-    while is_a(dl, "DistributedDL"):
-        dl = dl.dl
-    dataset = getattr(dl, "dataset", None)
+    dataset = getattr(unshared(dl), "dataset", None)
     return dataset if isinstance(dataset, Stream) else None
 
 
@@ -52,8 +51,7 @@ class StreamData:
     def __init__(
         self, learn: Any, dl: Any, policies: Sequence[Policy], n_epoch: int, loss: LossFacts, ranks: Ranks
     ) -> None:
-        while is_a(dl, "DistributedDL"):
-            dl = dl.dl
+        dl = unshared(dl)
         self.learn, self.dl, bs = learn, dl, dl.bs if isinstance(dl, DataLoader) else dl.batch_size
         if dl.dataset.length is None:
             raise ValueError(
